@@ -1,0 +1,26 @@
+"""Side-by-side timing, shared by the benchmarks."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+from tabulate import tabulate
+
+T = TypeVar("T")
+SHARED = Path(os.environ.get("FEINT_SHARED", "../shared"))
+
+
+def timed(run: Callable[[], T], repeats: int = 1) -> tuple[float, T]:
+    """The least seconds over `repeats` runs, and the last run's result. Warm up before calling."""
+    seconds = []
+    for _ in range(repeats):
+        began = time.perf_counter()
+        result = run()
+        seconds.append(time.perf_counter() - began)
+    return min(seconds), result
+
+
+def show(rows: Sequence[dict[str, object]]) -> None:
+    print(tabulate(rows, headers="keys", tablefmt="github", floatfmt=".3g"), flush=True)

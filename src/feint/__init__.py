@@ -1,0 +1,1 @@
+"""Measure and improve the adversarial robustness of vision models."""

@@ -1,0 +1,69 @@
+"""Randomness that belongs to an example, so batching, workers and resuming cannot change it."""
+
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from feint.core.batches import PerExample
+
+
+def derive_seed(*labels: object) -> int:
+    return xxhash.xxh3_64_intdigest(repr(labels).encode()) >> 1
+
+
+@dataclass
+class Dice(PerExample):
+    """One seed per example. The same dice give the same draw: use `child` for each new one."""
+
+    seeds: Tensor
+
+    @classmethod
+    def of(cls, seed: int, examples: Iterable[object], device: torch.device | str = "cpu") -> Self:
+        return cls(torch.tensor([derive_seed(seed, str(example)) for example in examples], device=device))
+
+    def child(self, *labels: object) -> Self:
+        seeds = [derive_seed(seed, *labels) for seed in self.seeds.tolist()]
+        return type(self)(torch.tensor(seeds, device=self.seeds.device))
+
+    def uniform(self, *shape: int) -> Tensor:
+        """(B, *shape), uniform in [0, 1)."""
+        return self._draw(shape, "uniform_")
+
+    def normal(self, *shape: int) -> Tensor:
+        return self._draw(shape, "normal_")
+
+    def signs(self, *shape: int) -> Tensor:
+        return self.uniform(*shape).mul_(2).floor_().mul_(2).sub_(1)
+
+    def _draw(self, shape: tuple[int, ...], fill: str) -> Tensor:
+        draws = torch.empty(len(self.seeds), *shape, device=self.seeds.device)
+        generator = torch.Generator(draws.device)
+        for row, seed in zip(draws, self.seeds.tolist(), strict=True):
+            getattr(row, fill)(generator=generator.manual_seed(seed))
+        return draws
+
+
+@contextmanager
+def seeded(*labels: object) -> Iterator[None]:
+    """Seed the global generators, which random models draw from, and put them back afterwards."""
+    seed = derive_seed(*labels)
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(gpus, device_type="cuda"):
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed)
+        if gpus:
+            torch.cuda.manual_seed(seed)
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

@@ -1,0 +1,177 @@
+"""Running a model: quickly for the search, exactly for the verdict, and counting the cost."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from feint.core import tuning
+from feint.core.errors import Inconclusive
+from feint.core.objective import Objective
+from feint.core.precision import Network, full_float32
+
+Call = Callable[[Network, Tensor], Any]
+T = TypeVar("T")
+RANDOM_DRAWS = 10  # passes averaged into each gradient of a random model (EOT)
+
+
+@dataclass
+class Cost:
+    """Work done, in image-passes."""
+
+    forward: int = 0
+    backward: int = 0
+
+
+@dataclass
+class Shared:
+    """What an engine and all its views have in common."""
+
+    batch_size: int | None
+    tuned: tuning.Tuned | None = None
+    cost: Cost = field(default_factory=Cost)
+
+
+class Engine:
+    """Runs `model`, which must be in eval mode, in float32 and on its device (see `borrow`).
+
+    `precision` is ``auto`` for a trial of speed and agreement, or a plan from `precision.PLANS`.
+    Until `tune` is called, the fast path is the model itself.
+    """
+
+    def __init__(self, model: nn.Module, precision: str = "auto", batch_size: int | None = None) -> None:
+        self.model, self.requested = model, precision
+        self.shared = Shared(batch_size)
+        self._call: Call = lambda network, inputs: network(inputs)
+        self._stand_in: Network | None = None
+
+    def calling(self, call: Call) -> Self:
+        """A view that runs ``call(network, inputs)``, for networks with context or steps around them."""
+        view = copy.copy(self)
+        view._call = call
+        return view
+
+    def searching_with(self, network: Network) -> Self:
+        """A view whose search runs `network`; verdicts still come from the model."""
+        view = copy.copy(self)
+        view._stand_in = network
+        return view
+
+    def tune(self, sample: Tensor, objective: Objective | None = None) -> None:
+        """Diagnose the model, and choose the fast path and the batch size. Only the first call works."""
+        if self.shared.tuned is None:
+            self.shared.tuned = tuning.tune(self.model, self._call, sample, objective, self.requested)
+            self.shared.batch_size = self.shared.batch_size or self.shared.tuned.batch_size
+
+    @property
+    def cost(self) -> Cost:
+        return self.shared.cost
+
+    @property
+    def plan(self) -> str | None:
+        """The precision that the search runs in, once tuned."""
+        return self.shared.tuned and self.shared.tuned.plan
+
+    @property
+    def random(self) -> bool:
+        return self.shared.tuned is not None and self.shared.tuned.random
+
+    @property
+    def fault(self) -> str | None:
+        """Why the model's own gradient is of no use, if tuning found that."""
+        return self.shared.tuned and self.shared.tuned.fault
+
+    @property
+    def network(self) -> Network:
+        """What the search runs."""
+        if self._stand_in is not None:
+            return self._stand_in
+        return self.model if self.shared.tuned is None else self.shared.tuned.network
+
+    def exact(self, inputs: Tensor) -> Any:
+        """The unmodified model's float32 output, without gradients."""
+        with full_float32():
+            return self._forward(self.model, inputs)
+
+    def fast(self, inputs: Tensor) -> Any:
+        """The fast path's output, without gradients. Good for ranking candidates, never for a verdict."""
+        return self._forward(self.network, inputs)
+
+    def probe(
+        self, inputs: Tensor, objective: Objective, *, differentiate: bool = True, verify: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Each example's loss, success and gradient on the fast path.
+
+        With `verify`, a success is confirmed by `exact`, and then may get no gradient. A random model is
+        averaged over several draws, and a success must hold in all of them.
+        """
+        if differentiate and self.fault and self._stand_in is None:
+            raise Inconclusive(f"no usable gradient: {self.fault}")
+
+        def run(rows: slice) -> tuple[Tensor, ...]:
+            goal = objective if rows.stop - rows.start >= len(inputs) else objective.take(rows)
+            if not self.random:
+                return self._probe_once(inputs[rows], goal, differentiate, verify)
+            draws = [self._probe_once(inputs[rows], goal, differentiate, False) for _ in range(RANDOM_DRAWS)]
+            loss, fooled, *gradient = (torch.stack(values) for values in zip(*draws, strict=True))
+            return loss.mean(0), fooled.all(0), *(values.mean(0) for values in gradient)
+
+        loss, fooled, *gradient = self._in_batches(run, len(inputs))
+        return loss.nan_to_num(-torch.inf), fooled, gradient[0] if gradient else None
+
+    def _probe_once(
+        self, inputs: Tensor, objective: Objective, differentiate: bool, verify: bool
+    ) -> tuple[Tensor, ...]:
+        leaf = inputs.detach().requires_grad_(differentiate)
+        with torch.set_grad_enabled(differentiate):
+            output = self._call(self.network, leaf)
+            loss = objective.loss(output, leaf)
+            total = loss.sum()
+        self.cost.forward += len(inputs)
+        fooled = objective.success(output)
+        if fooled is None:
+            fooled = torch.zeros_like(loss, dtype=torch.bool)
+        elif verify and fooled.any():
+            if self.network is not self.model or inputs.is_cuda:  # CUDA may round float32 to TF32
+                rows = fooled.nonzero()[:, 0]
+                fooled[rows] = objective.take(rows).success(self.exact(inputs[rows]))  # type: ignore[assignment]
+            rest = (~fooled).nonzero()[:, 0]
+            if differentiate and 2 * len(rest) < len(inputs):
+                # Running the few that remain again is cheaper than a backward pass for all.
+                loss = loss.detach()
+                del output, total
+                gradient = torch.zeros_like(inputs)
+                if len(rest):
+                    gradient[rest] = self._probe_once(inputs[rest], objective.take(rest), True, False)[2]
+                return loss, fooled, gradient
+        if not differentiate:
+            return loss, fooled
+        if not total.requires_grad:
+            raise Inconclusive("no usable gradient: the output is detached from the input")
+        self.cost.backward += len(inputs)
+        return loss.detach(), fooled, *torch.autograd.grad(total, leaf, materialize_grads=True)
+
+    def _forward(self, network: Network, inputs: Tensor) -> Any:
+        with torch.no_grad():
+            output = self._in_batches(lambda rows: self._call(network, inputs[rows]), len(inputs))
+        self.cost.forward += len(inputs)
+        return output
+
+    def _in_batches(self, run: Callable[[slice], T], count: int) -> T:
+        """Join `run`'s results over batches, halving the batch size whenever memory runs out."""
+        results: list[T] = []
+        done = 0
+        while done < count or not results:
+            size = min(self.shared.batch_size or tuning.UNTUNED_BATCH, count - done)
+            try:
+                results.append(run(slice(done, done + size)))
+                done += size
+            except (RuntimeError, MemoryError) as error:
+                if size <= 1 or not tuning.out_of_memory(error):
+                    raise
+                self.shared.batch_size = size // 2
+        return results[0] if len(results) == 1 else tree_map(lambda *parts: torch.cat(parts), *results)

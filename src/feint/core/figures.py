@@ -1,0 +1,78 @@
+"""Figures as data. Tasks describe them, the run folder stores them, and the report draws them."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+FIGURES_FILE = "figures.json"
+
+
+class _Figure(BaseModel):
+    title: str
+    caption: str = ""
+    section: str = ""
+    """What the figure is about, such as a model and data set. The report groups figures by it."""
+
+
+class Series(BaseModel):
+    label: str
+    y: list[float | None]
+    x: list[float] = []
+    """For `Lines` only; bars and radars take their positions from the figure's categories."""
+    low: list[float] = []
+    high: list[float] = []
+    dashed: bool = False
+
+
+class Lines(_Figure):
+    kind: Literal["lines"] = "lines"
+    x_label: str
+    y_label: str
+    series: list[Series]
+    log_x: bool = False
+    y_range: tuple[float, float] | None = None
+    percent: bool = False
+    """Show y, a fraction, as a percentage."""
+
+
+class Bars(_Figure):
+    kind: Literal["bars"] = "bars"
+    categories: list[str]
+    y_label: str
+    series: list[Series]
+
+
+class Radar(_Figure):
+    kind: Literal["radar"] = "radar"
+    categories: list[str]
+    series: list[Series]
+
+
+class Table(_Figure):
+    kind: Literal["table"] = "table"
+    header: list[str]
+    rows: list[list[str]]
+
+
+class Picture(BaseModel):
+    image: str
+    """A data URI from `images.thumbnail`."""
+    caption: str
+
+
+class Strip(BaseModel):
+    """The pictures of one example, side by side."""
+
+    title: str
+    pictures: list[Picture]
+
+
+class Gallery(_Figure):
+    kind: Literal["gallery"] = "gallery"
+    strips: list[Strip]
+    wide: bool = False
+    """Give each strip the page's whole width, as video frames need."""
+
+
+Figure = Annotated[Lines | Bars | Radar | Table | Gallery, Field(discriminator="kind")]
+FIGURES = TypeAdapter(list[Figure])

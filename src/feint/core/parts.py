@@ -1,0 +1,134 @@
+"""The one way to name and configure a part: ``name:key=value,key=value``, a table, or an instance."""
+
+import inspect
+import re
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
+from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from feint.core import plugins
+from feint.core.errors import InputError, unknown
+
+
+def parse_number(value: Any) -> Any:
+    """Let a number be typed as a fraction, such as ``4/255``."""
+    if not isinstance(value, str):
+        return value
+    numerator, slash, denominator = value.partition("/")
+    try:
+        return float(Fraction(numerator) / Fraction(denominator if slash else 1))
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f"'{value}' is not a number or a fraction such as 4/255") from None
+
+
+Number = Annotated[float, BeforeValidator(parse_number)]
+
+
+class Settings(BaseModel):
+    """Validated, immutable options. A field's docstring is its help text."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        arbitrary_types_allowed=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any], where: str = "") -> Self:
+        """Validate users' options; a mistake becomes an `InputError` that says where it is."""
+        known = {field.alias or name: name for name, field in cls.model_fields.items()}
+        options = {key.lower().replace("-", "_"): value for key, value in options.items()}
+        prefix = f"{where}: " if where else ""
+        for key in options.keys() - known.keys():
+            raise InputError(prefix + str(unknown("option", key, known)))
+        try:
+            return cls.model_validate(options)
+        except ValidationError as error:
+            first = error.errors()[0]
+            path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"][:2])
+            message = first["msg"].removeprefix("Value error, ")
+            if first["type"] not in ("value_error", "missing"):
+                message += f", not {first['input']!r}"
+            raise InputError(f"{prefix}{path[1:]}{': ' if path else ''}{message}") from error
+
+
+class Part(Settings):
+    """Something a user picks by name, such as an attack or a defence."""
+
+    name: ClassVar[str]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "name" not in vars(cls):
+            cls.name = cls.__name__.lower()
+
+    @property
+    def label(self) -> str:
+        """The part as one would type it, with only the options that differ from the defaults."""
+        changed = self.model_dump(mode="json", exclude_defaults=True, exclude={"eps", "norm"})
+        options = ",".join(f"{key}={_typed(value)}" for key, value in changed.items())
+        return f"{self.name}:{options}" if options else self.name
+
+    @classmethod
+    def summary(cls) -> str:
+        return (inspect.getdoc(cls) or "").partition("\n")[0]
+
+
+def _typed(value: Any) -> str:
+    if isinstance(value, list):
+        return ",".join(map(_typed, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+P = TypeVar("P", bound=Part)
+Choice = str | Mapping[str, Any] | Part
+
+
+def split_choice(text: str) -> dict[str, Any]:
+    """``pgd:steps=4`` as the table ``{"name": "pgd", "steps": "4"}``. A value may itself hold commas."""
+    name, *rest = re.split(r":(?=\s*[\w-]+\s*=)", text, maxsplit=1)
+    pairs = [pair.partition("=") for pair in re.split(r",(?=\s*[\w-]+\s*=)", rest[0])] if rest else []
+    return {**{key.strip(): value.strip() for key, _, value in pairs}, "name": name.strip()}
+
+
+class Registry(Generic[P]):
+    """The parts of one kind, by name."""
+
+    def __init__(self, kind: str, base: type[P], *parts: type[P]) -> None:
+        self.kind, self.base = kind, base
+        self._parts = {part.name: part for part in parts}
+
+    def add(self, part: type[P]) -> Any:
+        """Register a class; use as a decorator."""
+        self._parts[part.name] = part
+        return part
+
+    def __iter__(self) -> Iterator[type[P]]:
+        return iter(self._parts.values())
+
+    def create(self, choice: Choice, **extra: Any) -> P:
+        """Build a part. Its name is a registered one, or ``file.py:Class`` for a user's own."""
+        if isinstance(choice, Part):
+            part, options = type(choice), choice.model_dump(exclude_unset=True)
+        else:
+            options = split_choice(choice) if isinstance(choice, str) else dict(choice)
+            part = self._find(str(options.pop("name", "")))
+        if not (isinstance(part, type) and issubclass(part, self.base)):
+            raise InputError(f"{self.kind} '{choice}' must be a subclass of {self.base.__name__}")
+        return part.parse(options | extra, where=f"{self.kind} '{part.name}'")
+
+    def _find(self, name: str) -> Any:
+        if name.lower() in self._parts:
+            return self._parts[name.lower()]
+        if name.partition(":")[0].lower() in self._parts:
+            raise InputError(f"{self.kind} '{name}': write options as key=value")
+        if plugins.REFERENCE.fullmatch(name):
+            return plugins.resolve(name)
+        raise unknown(self.kind, name, self._parts)

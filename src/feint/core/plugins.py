@@ -1,0 +1,45 @@
+"""Users' own code, named as ``file.py:name`` or ``package.module:name``."""
+
+import importlib
+import importlib.util
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import xxhash
+
+from feint.core.errors import InputError, unknown
+
+REFERENCE = re.compile(r"(?P<module>.+?\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_]\w*)")
+
+
+def resolve(reference: str) -> Any:
+    """The object that a reference names. This runs the module's code, as importing it would."""
+    where, _, name = reference.rpartition(":")
+    try:
+        module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+    except (ImportError, FileNotFoundError, SyntaxError) as error:
+        raise InputError(f"cannot import '{where}': {error}") from error
+    if not hasattr(module, name):
+        raise unknown(f"name in {where}:", name, [key for key in vars(module) if not key.startswith("_")])
+    return getattr(module, name)
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.resolve()
+    # The content is part of the name, so that an edited file is read again.
+    name = f"feint_user_{xxhash.xxh3_64_hexdigest(bytes(path) + path.read_bytes())}"
+    if name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(name, path)
+        assert spec and spec.loader
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # the file may import its neighbours, as a script can
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

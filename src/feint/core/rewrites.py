@@ -1,0 +1,86 @@
+"""Rewrites that compute the same function sooner. They only ever touch the search's copy of a model."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.utils.fusion import fuse_conv_bn_weights
+from torch.overrides import TorchFunctionMode
+
+
+def rewrite_layers(network: nn.Module, exercise: Callable[[nn.Module], Any]) -> None:
+    """Rewrite `network` in place. A module can add its own rewrite as a method ``streamline()``."""
+    for module in list(network.modules()):
+        if callable(streamline := getattr(module, "streamline", None)):
+            streamline()
+    _fold_batch_norms(network, exercise)
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d):
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+
+
+def _fold_batch_norms(network: nn.Module, exercise: Callable[[nn.Module], Any]) -> None:
+    """Fold each BatchNorm into the convolution that, in a real pass, always feeds it."""
+    norms = [m for m in network.modules() if type(m) is nn.BatchNorm2d and m.running_var is not None]
+    if not norms:
+        return
+    latest: list[Any] = [None, None]
+    calls: Counter[nn.Module] = Counter()
+    pairs: Counter[tuple[nn.Conv2d, nn.BatchNorm2d]] = Counter()
+
+    def note(module: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> None:
+        calls[module] += 1
+        if isinstance(module, nn.Conv2d):
+            latest[:] = module, output
+        elif isinstance(module, nn.BatchNorm2d) and inputs[0] is latest[1]:
+            pairs[latest[0], module] += 1
+
+    convolutions = [module for module in network.modules() if type(module) is nn.Conv2d]
+    hooks = [module.register_forward_hook(note) for module in (*convolutions, *norms)]
+    with torch.no_grad():
+        exercise(network)
+    for hook in hooks:
+        hook.remove()
+    for (conv, norm), count in pairs.items():
+        if calls[conv] == calls[norm] == count:
+            assert norm.running_mean is not None and norm.running_var is not None
+            conv.weight, conv.bias = fuse_conv_bn_weights(
+                conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+            )
+            norm.forward = lambda input: input  # type: ignore[method-assign]
+
+
+def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
+    """Attention as plain matrix products: the CPU's fused kernel has a slow backward pass."""
+    special = args or options.get("attn_mask") is not None
+    special = special or any(options.get(name) for name in ("dropout_p", "is_causal", "enable_gqa"))
+    if special or query.is_cuda or not (query.requires_grad or key.requires_grad):
+        return F.scaled_dot_product_attention(query, key, value, *args, **options)
+    scale = options.get("scale") or query.shape[-1] ** -0.5
+    return ((query * scale) @ key.transpose(-2, -1)).softmax(dim=-1) @ value
+
+
+def _convolution(images: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
+    """A convolution over patches that do not overlap is one matrix product."""
+    size = weight.shape[2]
+    if size < 4 or args[1:] != ((size, size), (0, 0), (1, 1), 1) or weight.shape[3] != size:
+        return F.conv2d(images, weight, *args, **options)
+    patches = images.to(weight.dtype)[..., : images.shape[2] // size * size, : images.shape[3] // size * size]
+    patches = patches.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 1, 3, 5)
+    return F.linear(patches.flatten(3), weight.flatten(1), args[0]).permute(0, 3, 1, 2)
+
+
+class FasterOperators(TorchFunctionMode):
+    """Swaps operators whatever layer calls them, so it serves timm, transformers and users' code alike."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _FASTER.get(func, func)(*args, **(kwargs or {}))
+
+
+_FASTER: dict[Any, Callable[..., Tensor]] = {
+    F.scaled_dot_product_attention: _attention,
+    F.conv2d: _convolution,
+}

@@ -1,0 +1,61 @@
+"""Figures with their 95% intervals."""
+
+from collections.abc import Callable, Sequence
+from statistics import NormalDist
+from typing import TypeVar
+
+import numpy as np
+from pydantic import BaseModel
+
+T = TypeVar("T")
+RESAMPLES = 1000
+_Z = NormalDist().inv_cdf(0.975)
+
+
+class Estimate(BaseModel, frozen=True):
+    value: float
+    low: float
+    high: float
+    n: int
+    """The examples, sequences or pairs behind the figure."""
+
+
+def rate(hits: float, n: int) -> Estimate:
+    """A share with its Wilson interval. `hits` is fractional for a random model, which SciPy refuses."""
+    share = hits / n
+    centre = share + _Z**2 / (2 * n)
+    half = _Z * (share * (1 - share) / n + _Z**2 / (4 * n * n)) ** 0.5
+    low, high = ((centre + sign * half) / (1 + _Z**2 / n) for sign in (-1, 1))
+    return Estimate(value=share, low=min(max(low, 0), share), high=max(min(high, 1), share), n=n)
+
+
+def bootstrap(
+    values: Sequence[float] | np.ndarray, statistic: Callable[..., np.ndarray] = np.mean
+) -> Estimate:
+    """A statistic of one number per example, with a percentile bootstrap. It must take ``axis``."""
+    values = np.asarray(values, dtype=float)
+    generator = np.random.default_rng(0)
+    batch = min(max(10**6 // len(values), 1), RESAMPLES)  # bounds memory on large data sets
+    draws = [
+        statistic(generator.choice(values, (batch, len(values))), axis=1) for _ in range(RESAMPLES // batch)
+    ]
+    return _percentiles(float(statistic(values, axis=0)), np.concatenate(draws), len(values))
+
+
+def bootstrap_pooled(items: Sequence[T], statistic: Callable[[Sequence[T]], float]) -> Estimate:
+    """The same for a figure that pools whole items, such as the frames of resampled sequences."""
+    picks = np.random.default_rng(0).integers(len(items), size=(RESAMPLES, len(items)))
+    draws = np.array([statistic([items[index] for index in pick]) for pick in picks])
+    return _percentiles(float(statistic(items)), draws, len(items))
+
+
+def _percentiles(value: float, draws: np.ndarray, n: int) -> Estimate:
+    low, high = np.nanquantile(draws, [0.025, 0.975], method="nearest")
+    return Estimate(value=value, low=min(low, value), high=max(high, value), n=n)
+
+
+def sign_test(wins: int, losses: int) -> float:
+    """The two-sided p-value of a paired difference. On right-or-wrong outcomes this is exact McNemar."""
+    from scipy.stats import binomtest
+
+    return float(binomtest(wins, wins + losses).pvalue) if wins + losses else 1.0

@@ -1,0 +1,209 @@
+"""What a kind of model supplies so that runs, transfer, resuming and reports are written once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from feint.core.dice import Dice
+from feint.core.engine import Engine
+from feint.core.figures import Figure, Strip
+from feint.core.parts import Number, Part, Registry
+from feint.core.specs import DataSpec, ModelSpec
+from feint.core.stats import Estimate
+from feint.core.summary import Metric, Result
+from feint.core.threat import Norm, Threat
+
+Record = dict[str, Any]
+"""One example under one attack, as finite JSON. ``example`` holds its id; scalars become CSV columns."""
+
+
+class Attack(Part):
+    """The options that all attacks share. Each task's subclass adds the method that runs it."""
+
+    norms: ClassVar[tuple[Norm, ...]] = ("linf", "l2")
+
+    eps: Number | None = None
+    """A budget of its own, in place of the run's."""
+    norm: Norm | None = None
+    """A norm of its own, in place of the run's."""
+
+    @property
+    def goal(self) -> str:
+        """Attacks with equal goals measure the same thing, so their worst case can be taken."""
+        return ""
+
+    def for_transfer(self) -> Self:
+        """The variant whose examples are meant for other models."""
+        return self
+
+
+class Defence(Part):
+    """A change to every input before the model sees it. Subclasses write `transform`."""
+
+    differentiable: ClassVar[bool] = False
+    """If not, the attacker's gradient passes through as if the defence were the identity (BPDA)."""
+
+    def transform(self, images: Tensor) -> Tensor:
+        """(B, C, H, W) in [0, 1], to the same shape and range. May draw from torch's global generator."""
+        raise NotImplementedError
+
+    def __call__(self, images: Tensor) -> Tensor:
+        with torch.autocast(images.device.type, enabled=False):
+            if self.differentiable or not images.requires_grad:
+                return self.transform(images)
+            return self.transform(images.detach()) + (images - images.detach())
+
+
+class Data(ABC):
+    """A data set as a list of examples (images, sequences or pairs), each read when it is needed."""
+
+    ids: Sequence[str]
+    """Unique, and the same wherever the data is stored."""
+    notes: Sequence[str] = ()
+    """What a reader of the results must know, such as that there is no ground truth."""
+
+    @abstractmethod
+    def digest(self, position: int) -> str:
+        """A fingerprint of one example and its ground truth, by which resuming notices a change."""
+
+
+@dataclass
+class Outcome:
+    """What an attack did to a cohort."""
+
+    records: list[Record]
+    """One per example, in the cohort's order. An example that could not be scored still has one."""
+    inputs: Any = None
+    """The attacked inputs, in whatever form the task's `receive` and `save` want. Never stored."""
+    warnings: list[str] = field(default_factory=list)
+    strips: list[Strip] = field(default_factory=list)
+    inconclusive: str | None = None
+
+
+@dataclass
+class Cohort:
+    """Some examples and the model that meets them: the unit of work that is stored and handed out."""
+
+    model: nn.Module
+    """With its defence, frozen, in eval mode and on `device`."""
+    engine: Engine
+    """Runs ``task.network(model)``. It lasts across cohorts, so it is tuned once."""
+    device: torch.device
+    data: Any
+    positions: Sequence[int]
+    seed: int
+    quantize: bool
+    illustrate: bool
+    """Whether outcomes should carry pictures. True for the first few cohorts."""
+    tick: Callable[[float], None] = lambda share: None
+    """Tells the progress bar what share of the current attack is done."""
+
+    @property
+    def ids(self) -> list[str]:
+        return [self.data.ids[position] for position in self.positions]
+
+    @property
+    def dice(self) -> Dice:
+        return Dice.of(self.seed, self.ids, self.device)
+
+
+class Trial(ABC):
+    """A cohort's clean pass, made on construction and shared by every attack on it."""
+
+    @abstractmethod
+    def attack(self, attack: Any, threat: Threat, *, keep_inputs: bool) -> Outcome:
+        """Attack, then judge with the unmodified model. One attack's budgets arrive in rising order.
+
+        ``Inconclusive`` may be raised. `keep_inputs` says that `receive` or `save` will follow.
+        """
+
+    @abstractmethod
+    def receive(self, outcome: Outcome) -> Outcome:
+        """Judge this model on inputs that were attacked on another one."""
+
+    @abstractmethod
+    def save(self, outcome: Outcome, folder: Path) -> None:
+        """Add the attacked inputs to `folder`, losslessly and as a data set that can be read again."""
+
+
+@dataclass
+class Finished:
+    """A result with what is behind it. `records` reads from the store each time it is called."""
+
+    result: Result
+    records: Callable[[], list[Record]]
+    strips: list[Strip]
+
+
+class Task(ABC):
+    name: ClassVar[str]
+    models: ClassVar[Mapping[str, str]]
+    """Built-in names and prefixes such as ``timm:``, each with a line of description."""
+    attacks: ClassVar[Registry[Any]]
+    """Holds ``auto`` and ``none`` among others."""
+    defences: ClassVar[Sequence[type[Defence]]] = ()
+    """Defences that only this task has."""
+    metrics: ClassVar[Mapping[str, Metric]]
+    default_eps: ClassVar[Mapping[Norm, float]]
+    nested_budgets: ClassVar[bool] = False
+    """Whether an example found under a small budget also counts under a larger one."""
+
+    @abstractmethod
+    def claims_model(self, model: object) -> bool:
+        """Whether a user's object is recognisably a model of this task."""
+
+    @abstractmethod
+    def claims_data(self, spec: DataSpec) -> bool:
+        """Whether the layout is recognisably this task's. Must be quick."""
+
+    @abstractmethod
+    def load_model(self, spec: ModelSpec) -> nn.Module:
+        """The task's wrapper for ``spec.model``: one of `models`, a ``.onnx`` path or a user's object.
+
+        A user's object arrives with ``spec.weights`` loaded already.
+        """
+
+    @abstractmethod
+    def open_data(self, spec: DataSpec, model: Any, *, training: bool = False) -> Data:
+        """List the examples of the test split or, for `training`, of the training split."""
+
+    @abstractmethod
+    def defend(self, model: Any, defence: Defence) -> nn.Module:
+        """A model that shares `model`'s weights and sees its inputs through `defence`."""
+
+    def network(self, model: Any) -> nn.Module:
+        """The part of a model that the engine runs."""
+        return model
+
+    def cohort_size(self, data: Any, device: torch.device) -> int:
+        return 1
+
+    @abstractmethod
+    def trial(self, cohort: Cohort) -> Trial: ...
+
+    @abstractmethod
+    def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
+        """The metrics that these records define, headline first; empty if they define none."""
+
+    @abstractmethod
+    def score(self, record: Record) -> float | None:
+        """One example's share in the headline, in the headline's direction. Ranks attacks and models."""
+
+    def caveats(self, records: Sequence[Record]) -> list[str]:
+        """Warnings that follow from all of a result's records, such as how many were left out."""
+        return []
+
+    @abstractmethod
+    def figures(self, finished: Sequence[Finished]) -> list[Figure]:
+        """Figures for the results of one model, data set and defence.
+
+        The report adds the tables, the headline against budget and the transfer matrix.
+        """
+
+    def export(self, records: Sequence[Record], folder: Path) -> None:  # noqa: B027
+        """Write a result in the formats that other tools read."""

@@ -1,0 +1,75 @@
+"""Which task a model and a data set belong to. Tasks are imported only when they are needed."""
+
+import importlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from feint.core import plugins
+from feint.core.errors import InputError, unknown
+from feint.core.parts import Registry
+from feint.core.specs import DataSpec, ModelSpec
+from feint.core.task import Defence, Task
+from feint.core.weights import load_weights, read_weights
+
+NAMES = ("classification", "tracking", "flow")
+
+
+def get_task(name: str) -> Task:
+    if name not in NAMES:
+        raise unknown("task", name, NAMES)
+    return importlib.import_module(f"feint.{name}.task").TASK
+
+
+def all_tasks() -> Iterator[Task]:
+    return map(get_task, NAMES)
+
+
+def defences_of(task: Task) -> Registry[Defence]:
+    from feint.defences import DEFENCES
+
+    return Registry("defence", Defence, *DEFENCES, *task.defences)
+
+
+def named_task(model: object) -> Task | None:
+    """The task that has a model of this name."""
+    if not isinstance(model, str):
+        return None
+    prefix, colon, _ = model.partition(":")
+    return next((task for task in all_tasks() if (prefix + colon).lower() in task.models), None)
+
+
+def load(spec: ModelSpec, data: DataSpec | None = None, task: str | None = None) -> tuple[Task, nn.Module]:
+    """Load a model and settle its task: the one stated, else the model's, else the data's."""
+    found = named_task(spec.model)
+    if found is None:
+        spec = spec.model_copy(update={"model": _users_model(spec)})
+        found = next((each for each in all_tasks() if each.claims_model(spec.model)), None)
+    if task is not None:
+        if found is not None and found is not get_task(task):
+            raise InputError(f"'{spec.label}' is a {found.name} model, but the task is {task}")
+        found = get_task(task)
+    if found is None and data is not None:
+        found = next((each for each in all_tasks() if each.claims_data(data)), None)
+    found = found or get_task("classification")
+    return found, found.load_model(spec)
+
+
+def _users_model(spec: ModelSpec) -> Any:
+    model = spec.model
+    if isinstance(model, str | Path):
+        if str(model).lower().endswith(".onnx"):
+            return Path(model)
+        if not plugins.REFERENCE.fullmatch(str(model)):
+            raise unknown("model", str(model), [name for task in all_tasks() for name in task.models])
+        model = plugins.resolve(str(model))
+        model = model if isinstance(model, nn.Module) else model()
+    if spec.weights is not None:
+        if model is spec.model or not isinstance(model, nn.Module):
+            raise InputError(
+                "weights can only be loaded into a named model, or a module that a function returns"
+            )
+        load_weights(model, read_weights(spec.weights), spec.weights)
+    return model
