@@ -1,0 +1,7 @@
+"""Run folders as words, tables and one HTML page. Nothing here imports torch or a task."""
+
+from feint.report.findings import verdict
+from feint.report.page import table_html, write_report
+from feint.report.results import table
+
+__all__ = ["table", "table_html", "verdict", "write_report"]

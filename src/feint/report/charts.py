@@ -1,0 +1,134 @@
+"""Lines, bars and radars as inline SVG. Legends are left to the page, where long names can wrap."""
+
+import io
+import itertools
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
+
+import matplotlib.style
+import numpy as np
+from matplotlib.figure import Figure as Canvas
+from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
+
+from feint.core.figures import Bars, Lines, Radar, Series
+
+COLOURS = [
+    "#2f5fd0",
+    "#d9480f",
+    "#0b8a6b",
+    "#9c36b5",
+    "#c79100",
+    "#1098ad",
+    "#d6336c",
+    "#5c940d",
+    "#6b4f3a",
+    "#495057",
+]
+WIDTH = 4.8
+
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "feint",
+    "text.parse_math": False,
+    "font.size": 10,
+    "font.family": "DejaVu Sans",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.edgecolor": "#c9ced6",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.color": "#e9ebef",
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "xtick.major.pad": 6,
+    "ytick.major.pad": 6,
+    "lines.linewidth": 1.8,
+    "lines.markersize": 4,
+}
+
+
+def coloured(series: Sequence[Series]) -> Iterator[tuple[Series, str]]:
+    return zip(series, itertools.cycle(COLOURS))
+
+
+def draw(figure: Lines | Bars | Radar) -> str:
+    """An ``<svg>`` element. Margins are fixed, since fitting them would triple the time."""
+    with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser sets the text, in its own fonts
+        match figure:
+            case Lines():
+                canvas = _lines(figure)
+            case Bars():
+                canvas = _bars(figure)
+            case Radar():
+                canvas = _radar(figure)
+        text = io.StringIO()
+        canvas.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return "<svg" + text.getvalue().partition("<svg")[2]
+
+
+def _lines(figure: Lines) -> Canvas:
+    canvas = Canvas((WIDTH, 3.1))
+    axes = canvas.add_axes((0.15, 0.16, 0.81, 0.8), xlabel=figure.x_label, ylabel=figure.y_label)
+    for series, colour in coloured(figure.series):
+        x, y = series.x or range(len(series.y)), np.array(series.y, dtype=float)
+        marker = "o" if len(y) <= 16 else ""
+        axes.plot(x, y, color=colour, linestyle="--" if series.dashed else "-", marker=marker)
+        if series.low and series.high:
+            axes.fill_between(x, series.low, series.high, color=colour, alpha=0.1, linewidth=0)
+    if figure.log_x:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_locator(NullLocator())
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True, min_n_ticks=3))
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    if figure.percent:
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    if figure.y_range:
+        low, high = figure.y_range
+        axes.set_ylim(low - 0.02 * (high - low), high + 0.02 * (high - low))
+    axes.margins(x=0.02)
+    return canvas
+
+
+def _bars(figure: Bars) -> Canvas:
+    """Horizontal, so that categories stay legible on a phone."""
+    count, lanes = len(figure.categories), max(len(figure.series), 1)
+    height = 0.6 + max(count, 1) * (0.18 + 0.12 * lanes)
+    canvas = Canvas((WIDTH, height))
+    labels = [_wrapped(category, 22) for category in figure.categories]
+    left = 0.05 + 0.015 * max((len(line) for label in labels for line in label.splitlines()), default=0)
+    axes = canvas.add_axes((left, 0.52 / height, 0.96 - left, 1 - 0.6 / height), xlabel=figure.y_label)
+    for lane, (series, colour) in enumerate(coloured(figure.series)):
+        places = np.arange(count) + (lane - (lanes - 1) / 2) * 0.75 / lanes
+        axes.barh(places, np.array(series.y, dtype=float), 0.68 / lanes, color=colour)
+        if series.low and series.high:
+            axes.hlines(places, series.low, series.high, color="#16202e", linewidth=1)
+    axes.set_yticks(range(count), labels)
+    axes.set_ylim(max(count, 1) - 0.5, -0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.grid(False, axis="y")
+    return canvas
+
+
+def _radar(figure: Radar) -> Canvas:
+    canvas = Canvas((WIDTH, 3.5))
+    axes = canvas.add_axes((0.1, 0.14, 0.8, 0.72), polar=True)
+    angles = np.linspace(0, 2 * np.pi, len(figure.categories), endpoint=False)
+    for series, colour in coloured(figure.series):
+        x, y = np.append(angles, angles[:1]), np.array([*series.y, *series.y[:1]], dtype=float)
+        axes.plot(x, y, color=colour, linestyle="--" if series.dashed else "-", marker="o", markersize=3)
+        axes.fill(x, y, color=colour, alpha=0.06)
+    axes.set_xticks(angles, [_wrapped(category, 14) for category in figure.categories])
+    for label, across in zip(axes.get_xticklabels(), np.cos(angles), strict=True):
+        label.set_horizontalalignment("left" if across > 0.2 else "right" if across < -0.2 else "center")
+    axes.tick_params(pad=0, labelsize=9)
+    axes.set_ylim(bottom=0)
+    axes.yaxis.set_major_locator(MaxNLocator(4, prune="lower"))
+    return canvas
+
+
+def _wrapped(label: str, width: int) -> str:
+    return textwrap.fill(label, width, max_lines=2, placeholder="…")

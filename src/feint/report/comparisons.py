@@ -1,0 +1,221 @@
+"""Results set against each other: models, budgets, defences and transfer."""
+
+from collections.abc import Sequence
+
+from feint.core.figures import Lines, Series
+from feint.core.summary import Comparison, Result, Summary, show_budget
+from feint.report.grid import INCONCLUSIVE, MAX_COLUMNS, Cell, Grid
+from feint.report.reading import (
+    Reading,
+    assault,
+    attacked,
+    clean,
+    combined,
+    direct,
+    full_scale,
+    grouped,
+    heading,
+    headline,
+    metric,
+    some,
+    subject,
+)
+
+SIGNIFICANCE = 0.05
+
+
+def side_by_side(summary: Summary) -> list[Grid]:
+    """For each data set that several models met, the models against the attacks."""
+    grids = []
+    for data, results in grouped([*direct(summary), *combined(summary)], lambda r: r.data).items():
+        models = grouped(results, subject)
+        strikes = [result for result in results if attacked(result)]
+        if len(models) < 2 or not strikes:
+            continue
+        columns = list(grouped(strikes, _column))
+        scale = _scale(summary, strikes)
+        rows = []
+        for name, own in models.items():
+            cells = {_column(result): _tinted(summary, result, scale) for result in own}
+            before = next(filter(None, (clean(summary, result) for result in own)), None)
+            rows.append([Cell(name), Cell.of(before), *(cells.get(c, Cell()) for c in columns[:MAX_COLUMNS])])
+        header = [Cell("Model"), Cell("Clean"), *columns]
+        if not any(row[1].text for row in rows):
+            for row in (header, *rows):
+                del row[1]
+        grids.append(Grid(f"{_measured(summary, strikes)} on {data}", header, rows))
+    return grids
+
+
+def paired_tests(summary: Summary) -> list[Grid]:
+    grids = []
+    for (data, name), tests in grouped(summary.comparisons, lambda test: (test.data, test.metric)).items():
+        header = ["First", "Second", "Attack", "First minus second", "p", "Better"]
+        rows = [_paired(summary, test) for test in tests]
+        title = f"{heading(metric(summary, name).label)} on {data}"
+        grids.append(Grid(title, [Cell(text) for text in header], rows, labels=3))
+    return grids
+
+
+def defences(summary: Summary) -> list[Grid]:
+    """For each defended model, what the defence costs and what it buys."""
+    plain = {
+        _trial(r): r for r in [*summary.context, *direct(summary)] if r.role == "undefended" or not r.defence
+    }
+    unaware = {(_trial(r), r.defence): r for r in summary.context if r.role == "unaware"}
+    header = [
+        Cell("Defence"),
+        Cell("Attack"),
+        Cell("Clean", "no defence"),
+        Cell("Clean", "defended"),
+        Cell("Attacked", "no defence"),
+        Cell("Attacked", "defence known to the attacker"),
+        Cell("Unaware attacker", "not a measure of robustness"),
+    ]
+    grids = []
+    defended = [result for result in direct(summary) if result.defence]
+    for (model, data), results in grouped(defended, lambda r: (r.model, r.data)).items():
+        rows = []
+        for result in results:
+            baseline, naive = plain.get(_trial(result)), unaware.get((_trial(result), result.defence))
+            before, after = clean(summary, baseline) if baseline else None, clean(summary, result)
+            cost = (
+                f"change: {_signed(after, after.estimate.value - before.estimate.value)}"
+                if before and after
+                else ""
+            )
+            rows.append(
+                [
+                    Cell(result.defence or ""),
+                    Cell(result.attack, result.budget if attacked(result) else ""),
+                    Cell.of(before),
+                    Cell(str(after), cost or after.interval) if after else Cell(),
+                    _attacked(summary, baseline),
+                    _attacked(summary, result, "strong"),
+                    _attacked(summary, naive, "aside"),
+                ]
+            )
+        grids.append(Grid(f"{_measured(summary, results)} of {model} on {data}", header, rows, labels=2))
+    return grids
+
+
+def transfers(summary: Summary) -> list[Grid]:
+    """For each attack, the models that examples were made on against those they were shown to."""
+    grids = []
+    transferred = [result for result in summary.results if result.source is not None]
+    for (data, attack), results in grouped(transferred, lambda r: (r.data, assault(r))).items():
+        targets = list(grouped(results, subject))
+        scale = _scale(summary, results)
+        rows = []
+        for source, own in grouped(results, lambda result: result.source or "").items():
+            cells = {subject(result): _tinted(summary, result, scale, counted=True) for result in own}
+            rows.append([Cell(source), *(cells.get(target, Cell()) for target in targets[:MAX_COLUMNS])])
+        header = [Cell("Made on ↓", "shown to →"), *(Cell(target) for target in targets)]
+        grids.append(
+            Grid(f"{_measured(summary, results)} on {data}", header, rows, heading(f"under {attack}"))
+        )
+    return grids
+
+
+def budget_curves(summary: Summary) -> list[Lines]:
+    """The headline against the budget: a line for each attack or, with several models, for each model."""
+    curves = []
+    scored = [result for result in direct(summary) if attacked(result) and headline(summary, result)]
+    worst = grouped(summary.worst_case, _axes)
+    for axes, results in grouped(scored, _axes).items():
+        data, norm, name = axes
+        several = len(grouped(results, subject)) > 1
+        lines = (
+            grouped(worst.get(axes, results), subject) if several else grouped(results, lambda r: r.attack)
+        )
+        if all(len({result.eps for result in line}) < 2 for line in lines.values()):
+            continue
+        measure = metric(summary, name)
+        unit, levels = show_budget(norm, 0).rpartition(" ")[0], norm == "linf"
+        curves.append(
+            Lines(
+                title=f"{heading(measure.label)} on {data}",
+                caption="Each model's worst case." if several else subject(results[0]),
+                x_label=f"{unit} budget" + ", in 255ths" * levels,
+                y_label=heading(measure.label),
+                percent=measure.unit == "percent",
+                y_range=(0, 1) if measure.unit == "percent" else None,
+                series=[_curve(summary, label, line, 255 if levels else 1) for label, line in lines.items()],
+            )
+        )
+    return curves
+
+
+def _axes(result: Result) -> tuple[str, str, str]:
+    return result.data, result.norm, result.headline or ""
+
+
+def _curve(summary: Summary, label: str, results: Sequence[Result], stretch: float) -> Series:
+    found = [(0.0, clean(summary, results[0])), *((r.eps, headline(summary, r)) for r in results)]
+    points: dict[float, Reading] = {}
+    for eps, figure in sorted(found, key=lambda point: point[0]):
+        if figure:
+            points[eps] = min(points.get(eps, figure), figure, key=lambda option: option.merit)
+    return Series(
+        label=label,
+        x=[eps * stretch for eps in points],
+        y=[figure.estimate.value for figure in points.values()],
+        low=[figure.estimate.low for figure in points.values()],
+        high=[figure.estimate.high for figure in points.values()],
+    )
+
+
+def _column(result: Result) -> Cell:
+    return Cell("Worst case" if result.role == "worst" else result.attack, result.budget, style="name")
+
+
+def _trial(result: Result) -> tuple[str, str, str, str, float]:
+    return result.model, result.data, result.attack, result.norm, result.eps
+
+
+def _measured(summary: Summary, results: Sequence[Result]) -> str:
+    figures = (headline(summary, result) for result in results)
+    return heading(some(figure.metric.label for figure in figures if figure) or "results")
+
+
+def _scale(summary: Summary, results: Sequence[Result]) -> float:
+    return full_scale(f for r in results for f in (headline(summary, r), clean(summary, r)) if f)
+
+
+def _tinted(summary: Summary, result: Result, scale: float, *, counted: bool = False) -> Cell:
+    figure = headline(summary, result)
+    if figure is None:
+        return Cell("no figure", "nothing to count", style="aside") if counted else INCONCLUSIVE
+    share = min(max(figure.estimate.value / scale, 0), 1)
+    note = figure.interval + f"\nn = {figure.estimate.n:,}" * counted
+    damage = 1 - share if figure.metric.better == "higher" else share
+    return Cell(str(figure), note, damage, "strong" * (result.role == "worst"))
+
+
+def _attacked(summary: Summary, result: Result | None, style: str = "") -> Cell:
+    if result is None or not attacked(result):
+        return Cell()
+    figure = headline(summary, result)
+    return Cell.of(figure, style) if figure else INCONCLUSIVE
+
+
+def _signed(figure: Reading, change: float) -> str:
+    return ("-" if change < 0 else "+") + figure.metric.show(abs(change)).replace("%", " pts")
+
+
+def _paired(summary: Summary, test: Comparison) -> list[Cell]:
+    gap = Reading(metric(summary, test.metric), test.difference)
+    value, low, high = (_signed(gap, x) for x in (gap.estimate.value, gap.estimate.low, gap.estimate.high))
+    threat = show_budget(test.norm, test.eps) if test.attack != "none" else ""
+    if test.p_value < SIGNIFICANCE and gap.merit:
+        better = Cell(test.first if gap.merit > 0 else test.second, style="strong")
+    else:
+        better = Cell("not shown", style="aside")
+    return [
+        Cell(test.first),
+        Cell(test.second),
+        Cell(test.attack, threat + (f" against {test.defence}" if test.defence else "")),
+        Cell(value, f"{low} to {high}"),
+        Cell(f"{test.p_value:.3f}" if test.p_value >= 0.001 else "< 0.001"),
+        better,
+    ]

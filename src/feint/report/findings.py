@@ -1,0 +1,113 @@
+"""The verdict: what a reader must know before any table."""
+
+from dataclasses import dataclass
+
+from feint.core.summary import Result, Summary
+from feint.report.reading import (
+    Reading,
+    assault,
+    attacked,
+    clean,
+    direct,
+    full_scale,
+    grouped,
+    headline,
+    in_sentence,
+    some,
+    subject,
+)
+
+MAX_FINDINGS = 6
+BOUND = (
+    "This is an upper bound on robustness: it is what these attacks found, and a stronger one may do more."
+)
+
+
+@dataclass(frozen=True)
+class Standing:
+    """One model's headline beside its clean figure."""
+
+    result: Result
+    figure: Reading
+    clean: Reading | None
+
+    def __str__(self) -> str:
+        before = f"; {self.clean} when clean" if self.clean else ""
+        return f"{self.figure} (95% interval {self.figure.interval}{before})"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The models that met the same data and budget, best first."""
+
+    standings: list[Standing]
+
+    @property
+    def scale(self) -> float:
+        return full_scale(figure for s in self.standings for figure in (s.figure, s.clean) if figure)
+
+    def __str__(self) -> str:
+        best, worst = self.standings[0], self.standings[-1]
+        result, label = worst.result, in_sentence(worst.figure.metric.label)
+        if best is worst:
+            attack = f"under {assault(result)}" if attacked(result) else "with no attack"
+            return f"On {result.data} {attack}, the {label} of {subject(result)} is {worst}."
+        where = f"On {result.data} " + (f"at {result.budget}" if attacked(result) else "with no attack")
+        if best.figure.merit == worst.figure.merit:
+            return f"{where}, the {label} of all {len(self.standings)} models is {worst.figure}."
+        return (
+            f"{where}, the best {label} is that of {subject(best.result)}, {best}, "
+            f"and the worst that of {subject(result)}, {worst}."
+        )
+
+
+def verdict(summary: Summary) -> list[str]:
+    """The sentences to read first: what casts doubt on the run, what it found, and how far that holds."""
+    found = findings(summary)
+    return [*alarms(summary), *map(str, found[:MAX_FINDINGS]), *provisos(summary, found)]
+
+
+def alarms(summary: Summary) -> list[str]:
+    sentences = []
+    if not summary.complete:
+        sentences.append("Partial run: it stopped before the end. Run the same command again to finish it.")
+    if undecided := [result for result in summary.results if result.headline is None]:
+        which = some(f"{subject(result)} under {assault(result)}" for result in undecided)
+        why = (undecided[0].inconclusive or "nothing could be scored").rstrip(".")
+        sentences.append(f"Inconclusive, so no evidence of robustness: {which}. Cause: {why}.")
+    return sentences
+
+
+def findings(summary: Summary) -> list[Finding]:
+    """One for each data set, norm and measure, at its largest budget. Clean figures stand in for none."""
+    judged = summary.worst_case or direct(summary)
+    standings = [standing for result in judged if (standing := _standing(summary, result))]
+    standings = [standing for standing in standings if attacked(standing.result)] or standings
+    found = []
+    for rivals in grouped(standings, lambda s: (s.result.data, s.result.norm, s.result.headline)).values():
+        models = grouped(rivals, lambda s: subject(s.result)).values()
+        # Models compare only under equal budgets, and each is judged by the largest that it met.
+        worst = [min(own, key=lambda s: (-s.result.eps, s.figure.merit)) for own in models]
+        for peers in grouped(worst, lambda s: s.result.eps).values():
+            found.append(Finding(sorted(peers, key=lambda s: -s.figure.merit)))
+    return found
+
+
+def provisos(summary: Summary, found: list[Finding]) -> list[str]:
+    sentences = []
+    if len(found) > MAX_FINDINGS:
+        sentences.append(f"{len(found) - MAX_FINDINGS:,} more data sets and budgets are in the tables.")
+    if not summary.results:
+        sentences.append("There are no evaluation results in this run.")
+    elif not any(map(attacked, summary.results)):
+        sentences.append("No attack was run, so this says nothing about robustness.")
+    elif any(attacked(finding.standings[0].result) for finding in found):
+        sentences.append(BOUND)
+    return sentences
+
+
+def _standing(summary: Summary, result: Result) -> Standing | None:
+    figure, before = headline(summary, result), clean(summary, result)
+    if figure is None:
+        return None
+    return Standing(result, figure, before) if attacked(result) else Standing(result, before or figure, None)

@@ -1,0 +1,71 @@
+"""Reading run folders, and joining several into one study."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from feint.core.errors import InputError
+from feint.core.figures import FIGURES, FIGURES_FILE, Figure
+from feint.core.summary import FORMAT, SUMMARY_FILE, Summary
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    summary: Summary
+    figures: list[Figure]
+
+
+class _Versioned(BaseModel):
+    format: int
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """Each run, named by as much of its path as tells it from the others."""
+    paths = list(dict.fromkeys(folder.resolve() for folder in folders))
+    if not paths:
+        raise InputError("give at least one run folder to report on")
+    root = os.path.commonpath([path.parent for path in paths])
+    return [_read(path, path.relative_to(root).as_posix()) for path in paths]
+
+
+def _read(folder: Path, name: str) -> Run:
+    summary, figures = folder / SUMMARY_FILE, folder / FIGURES_FILE
+    if not summary.is_file():
+        raise InputError(f"{folder} is not a run folder: it has no {SUMMARY_FILE}; give a run's --out folder")
+    try:
+        text = summary.read_bytes()
+        if (written := _Versioned.model_validate_json(text).format) > FORMAT:
+            raise InputError(f"{folder} has format {written}, and this feint reads {FORMAT}; upgrade feint")
+        drawn = FIGURES.validate_json(figures.read_bytes()) if figures.is_file() else []
+        return Run(name, Summary.model_validate_json(text), drawn)
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = " ".join([*map(str, first["loc"]), first["msg"]])
+        raise InputError(
+            f"{folder} is not a run folder or is damaged ({cause}); run its command again to rebuild it"
+        ) from error
+
+
+def joined(runs: Sequence[Run]) -> Summary:
+    """One summary of all the runs, in which a model that several of them name carries its run's name."""
+    uses = Counter(model for run in runs for model in {result.model for result in run.summary.results})
+    shared = {model for model, count in uses.items() if count > 1}
+    lists = {
+        field: [_renamed(item, shared, run.name) for run in runs for item in getattr(run.summary, field)]
+        for field in ("results", "worst_case", "context", "comparisons")
+    }
+    measures = {name: measure for run in runs for name, measure in run.summary.measures.items()}
+    complete = all(run.summary.complete for run in runs)
+    return Summary.model_validate({"complete": complete, "measures": measures, **lists})
+
+
+def _renamed(item: BaseModel, shared: set[str], run: str) -> BaseModel:
+    names = {field: getattr(item, field, None) for field in ("model", "source", "first", "second")}
+    return item.model_copy(
+        update={field: f"{name} ({run})" for field, name in names.items() if name in shared}
+    )

@@ -1,0 +1,149 @@
+"""The HTML page: what goes on it, in which order, and how much of it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from feint.core.figures import Figure, Gallery, Table
+from feint.core.files import write_text
+from feint.core.summary import Summary
+from feint.report import comparisons, findings, results
+from feint.report.folders import Run, joined, read_runs
+from feint.report.grid import Cell, Grid
+from feint.report.reading import assault, attacked, grouped, heading, some, subject
+
+TABLE_BYTES = 300_000
+"""For each of the page's own parts."""
+FIGURE_BYTES = 5_000_000
+MAX_CHARTS = 60
+MAX_STRIPS = 24
+
+
+@dataclass
+class Part:
+    """Some drawn tables or figures, and how many more there was no room for."""
+
+    title: str
+    blocks: list[Markup] = field(default_factory=list)
+    left_out: int = 0
+
+
+@dataclass
+class Room:
+    """What is left of a share of the page. It keeps a huge study's page small and quick to build."""
+
+    size: int
+    charts: int = MAX_CHARTS
+
+    def fill(self, title: str, items: Iterable[Grid | Figure]) -> Part:
+        part = Part(title)
+        for item in items:
+            chart = not isinstance(item, Grid | Table | Gallery)
+            if self.size <= 0 or (chart and self.charts <= 0):
+                part.left_out += 1
+                continue
+            block = _draw(item)
+            self.size -= len(block.encode())
+            self.charts -= chart
+            if self.size > -TABLE_BYTES:
+                part.blocks.append(block)
+            else:
+                part.left_out += 1
+        return part
+
+
+def write_report(folders: Sequence[Path], out: Path) -> None:
+    """Write one self-contained page about a run folder, or a comparison of several."""
+    runs = read_runs(folders)
+    summary = joined(runs)
+    found = findings.findings(summary)
+    makers = {
+        "models": comparisons.side_by_side,
+        "budgets": comparisons.budget_curves,
+        "defences": comparisons.defences,
+        "results": results.overviews,
+        "particulars": results.particulars,
+        "tests": comparisons.paired_tests,
+        "transfer": comparisons.transfers,
+    }
+    room = Room(FIGURE_BYTES)
+    page = _templates().get_template("page.html")
+    text = page.render(
+        title=_title(runs, summary),
+        runs=runs,
+        summary=summary,
+        alarms=findings.alarms(summary),
+        findings=found[: findings.MAX_FINDINGS],
+        provisos=findings.provisos(summary, found),
+        warnings=_warnings(summary),
+        parts={name: Room(TABLE_BYTES).fill(name, make(summary)) for name, make in makers.items()},
+        sections=[room.fill(title, figures) for title, figures in _sections(runs).items()],
+    )
+    write_text(out, text)
+
+
+def table_html(summary: Summary) -> str:
+    """The verdict and the compact table as a fragment that takes a notebook's own styles."""
+    header, rows = results.table(summary)
+    grid = Grid("", [Cell(text) for text in header], [[Cell(text) for text in row] for row in rows])
+    return _templates().get_template("notebook.html").render(verdict=findings.verdict(summary), table=grid)
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("feint.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(subject=subject, attacked=attacked, heading=heading, some=some)
+    return templates
+
+
+def _draw(item: Grid | Figure) -> Markup:
+    blocks: Any = _templates().get_template("blocks.html").module
+    match item:
+        case Grid():
+            return blocks.grid(item)
+        case Table():
+            rows = [[Cell(text) for text in row] for row in item.rows]
+            return blocks.grid(Grid(item.title, [Cell(text) for text in item.header], rows, item.caption))
+        case Gallery():
+            return blocks.gallery(item, MAX_STRIPS)
+    from feint.report import charts  # matplotlib takes longer to import than a page takes to build
+
+    return blocks.chart(item, Markup(charts.draw(item)), list(charts.coloured(item.series)))
+
+
+def _title(runs: Sequence[Run], summary: Summary) -> str:
+    if len(runs) > 1:
+        return f"Comparison of {some(run.name for run in runs)}"
+    models = list(grouped(summary.results, lambda result: result.model))
+    who = f"{len(models)} models" if len(models) > 2 else " and ".join(models)
+    described = f"{who} on {some((result.data for result in summary.results), 2)}"
+    return runs[0].summary.title or (described if models else runs[0].name)
+
+
+def _warnings(summary: Summary) -> dict[str, str]:
+    """Each warning once, with the results that it is about."""
+    everything = [*summary.results, *summary.worst_case, *summary.context]
+    raised = [(text, r) for r in everything for text in (r.inconclusive, *r.warnings) if text]
+    return {
+        text: some(f"{subject(r)} on {r.data}, {assault(r)}" for _, r in pairs if r.role != "worst")
+        for text, pairs in grouped(raised, lambda pair: pair[0]).items()
+    }
+
+
+def _sections(runs: Sequence[Run]) -> dict[str, list[Figure]]:
+    return {
+        " · ".join(filter(None, [run.name if len(runs) > 1 else "", section])): figures
+        for run in runs
+        for section, figures in grouped(run.figures, lambda figure: figure.section).items()
+    }
