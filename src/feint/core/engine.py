@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +11,24 @@ from torch.utils._pytree import tree_map
 
 from feint.core import tuning
 from feint.core.errors import Inconclusive
-from feint.core.objective import Objective
+from feint.core.objective import Decision, Objective
 from feint.core.precision import Network, full_float32
 
 Call = Callable[[Network, Tensor], Any]
 T = TypeVar("T")
 RANDOM_DRAWS = 10  # passes averaged into each gradient of a random model (EOT)
+UNVERIFIED = -1
+
+
+class Reading(NamedTuple):
+    """An objective's state at some inputs, per example."""
+
+    loss: Tensor
+    fooled: Tensor
+    answer: Tensor
+    """A `Decision`'s answer where the unmodified model gave it, otherwise `UNVERIFIED`."""
+    gradient: Tensor
+    """Empty when none was asked for."""
 
 
 @dataclass
@@ -103,8 +115,8 @@ class Engine:
 
     def probe(
         self, inputs: Tensor, objective: Objective, *, differentiate: bool = True, verify: bool = False
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Each example's loss, success and gradient on the fast path.
+    ) -> Reading:
+        """Read the objective on the fast path.
 
         With `verify`, a success is confirmed by `exact`, and then may get no gradient. A random model is
         averaged over several draws, and a success must hold in all of them.
@@ -112,48 +124,51 @@ class Engine:
         if differentiate and self.fault and self._stand_in is None:
             raise Inconclusive(f"no usable gradient: {self.fault}")
 
-        def run(rows: slice) -> tuple[Tensor, ...]:
+        def run(rows: slice) -> Reading:
             goal = objective if rows.stop - rows.start >= len(inputs) else objective.take(rows)
-            if not self.random:
-                return self._probe_once(inputs[rows], goal, differentiate, verify)
-            draws = [self._probe_once(inputs[rows], goal, differentiate, False) for _ in range(RANDOM_DRAWS)]
-            loss, fooled, *gradient = (torch.stack(values) for values in zip(*draws, strict=True))
-            return loss.mean(0), fooled.all(0), *(values.mean(0) for values in gradient)
+            total = self._probe_once(inputs[rows], goal, differentiate, verify and not self.random)
+            for count in range(2, RANDOM_DRAWS + 1 if self.random else 0):
+                draw = self._probe_once(inputs[rows], goal, differentiate, False)
+                total.loss.lerp_(draw.loss, 1 / count)
+                total.gradient.lerp_(draw.gradient, 1 / count)
+                total.fooled.logical_and_(draw.fooled)
+            return total
 
-        loss, fooled, *gradient = self._in_batches(run, len(inputs))
-        return loss.nan_to_num(-torch.inf), fooled, gradient[0] if gradient else None
+        return self._in_batches(run, len(inputs))
 
-    def _probe_once(
-        self, inputs: Tensor, objective: Objective, differentiate: bool, verify: bool
-    ) -> tuple[Tensor, ...]:
+    def judge(self, inputs: Tensor, objective: Objective) -> Reading:
+        """Read the objective on the unmodified model in float32, without a gradient."""
+        return _read(objective, self.exact(inputs), inputs, exact=True)
+
+    def _probe_once(self, inputs: Tensor, objective: Objective, differentiate: bool, verify: bool) -> Reading:
         leaf = inputs.detach().requires_grad_(differentiate)
+        exact = self.network is self.model and not inputs.is_cuda and not self.random  # CUDA may use TF32
         with torch.set_grad_enabled(differentiate):
-            output = self._call(self.network, leaf)
-            loss = objective.loss(output, leaf)
-            total = loss.sum()
+            reading = _read(objective, self._call(self.network, leaf), leaf, exact)
+            total = reading.loss.sum()
+        reading = reading._replace(loss=reading.loss.detach().nan_to_num(-torch.inf))
         self.cost.forward += len(inputs)
-        fooled = objective.success(output)
-        if fooled is None:
-            fooled = torch.zeros_like(loss, dtype=torch.bool)
-        elif verify and fooled.any():
-            if self.network is not self.model or inputs.is_cuda:  # CUDA may round float32 to TF32
-                rows = fooled.nonzero()[:, 0]
-                fooled[rows] = objective.take(rows).success(self.exact(inputs[rows]))  # type: ignore[assignment]
-            rest = (~fooled).nonzero()[:, 0]
+        if verify and reading.fooled.any():
+            if not exact:
+                rows = reading.fooled.nonzero()[:, 0]
+                judged = self.judge(inputs[rows], objective.take(rows))
+                reading.fooled[rows], reading.answer[rows] = judged.fooled, judged.answer
+            rest = (~reading.fooled).nonzero()[:, 0]
             if differentiate and 2 * len(rest) < len(inputs):
                 # Running the few that remain again is cheaper than a backward pass for all.
-                loss = loss.detach()
-                del output, total
+                del total
                 gradient = torch.zeros_like(inputs)
                 if len(rest):
-                    gradient[rest] = self._probe_once(inputs[rest], objective.take(rest), True, False)[2]
-                return loss, fooled, gradient
+                    gradient[rest] = self._probe_once(
+                        inputs[rest], objective.take(rest), True, False
+                    ).gradient
+                return reading._replace(gradient=gradient)
         if not differentiate:
-            return loss, fooled
+            return reading
         if not total.requires_grad:
             raise Inconclusive("no usable gradient: the output is detached from the input")
         self.cost.backward += len(inputs)
-        return loss.detach(), fooled, *torch.autograd.grad(total, leaf, materialize_grads=True)
+        return reading._replace(gradient=torch.autograd.grad(total, leaf, materialize_grads=True)[0])
 
     def _forward(self, network: Network, inputs: Tensor) -> Any:
         with torch.no_grad():
@@ -175,3 +190,13 @@ class Engine:
                     raise
                 self.shared.batch_size = size // 2
         return results[0] if len(results) == 1 else tree_map(lambda *parts: torch.cat(parts), *results)
+
+
+def _read(objective: Objective, output: Any, inputs: Tensor, exact: bool) -> Reading:
+    loss, fooled = objective.loss(output, inputs), objective.success(output)
+    if exact and isinstance(objective, Decision):
+        answer = objective.answer(output)
+    else:
+        answer = torch.full_like(loss, UNVERIFIED, dtype=torch.long)
+    fooled = torch.zeros_like(loss, dtype=torch.bool) if fooled is None else fooled
+    return Reading(loss, fooled, answer, inputs.new_empty(0))

@@ -18,3 +18,11 @@ class Objective(PerExample, ABC):
     def success(self, output: Any) -> Tensor | None:
         """(B,) booleans, or None when more damage is always better."""
         return None
+
+
+class Decision(Objective):
+    """An objective on a model that gives one of several answers, such as a class."""
+
+    @abstractmethod
+    def answer(self, output: Any) -> Tensor:
+        """(B,) integers from 0. The search keeps the verified ones, so no pass is made twice."""

@@ -1,14 +1,14 @@
 """The one gradient loop."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 import torch
 from torch import Tensor
 
 from feint.core.batches import PerExample, max_abs
-from feint.core.engine import Engine
-from feint.core.objective import Objective
+from feint.core.engine import UNVERIFIED, Engine
+from feint.core.objective import Decision, Objective
 from feint.core.steps import Point, StepRule
 from feint.core.threat import Threat
 
@@ -18,13 +18,26 @@ RANDOM_STREAK = 4  # points in a row at which every draw of a random model must 
 
 @dataclass
 class Found(PerExample):
-    """Each example's best point. `fooled` is verified in float32 only for an example that stopped early."""
+    """Each example's best point."""
 
     inputs: Tensor
     loss: Tensor
     fooled: Tensor
+    answer: Tensor
+    """The unmodified model's answer at `inputs`. Where it is `UNVERIFIED`, `fooled` is the fast path's view."""
     blind: Tensor
     """True where the gradient was zero or not finite at every step."""
+
+    @classmethod
+    def at(cls, inputs: Tensor) -> Self:
+        """Points that no model has seen yet."""
+        loss = inputs.new_full((len(inputs),), -torch.inf)
+        no = torch.zeros_like(loss, dtype=torch.bool)
+        return cls(inputs.clone(), loss, no, torch.full_like(loss, UNVERIFIED, dtype=torch.long), no.clone())
+
+    def put(self, rows: Tensor, other: "Found") -> None:
+        for name, values in vars(self).items():
+            values[rows] = vars(other)[name]
 
 
 def search(
@@ -49,8 +62,8 @@ def search(
     """
     inputs = clean if start is None else start
     rows = torch.arange(len(clean), device=clean.device)
-    never = torch.zeros_like(rows, dtype=torch.bool)
-    found = Found(clean.clone(), clean.new_full(rows.shape, -torch.inf), never, ~never & (steps > 0))
+    found = Found.at(clean)
+    found.blind.fill_(steps > 0)
     rank, streak = found.loss.clone(), torch.zeros_like(rows)
 
     for step in range(steps + 1):
@@ -60,7 +73,12 @@ def search(
             open_rows = ~found.fooled[rows] if stop_early else slice(None)
             found.inputs[rows[open_rows]] = candidate[open_rows]
             break
-        loss, fooled, gradient = engine.probe(candidate, objective, differentiate=not last, verify=stop_early)
+        if last and isinstance(objective, Decision) and not engine.random:
+            loss, fooled, answer, gradient = engine.judge(candidate, objective)
+        else:
+            loss, fooled, answer, gradient = engine.probe(
+                candidate, objective, differentiate=not last, verify=stop_early
+            )
 
         merit = torch.full_like(loss, step) if keep == "last" else loss
         if keep == "closest":
@@ -70,8 +88,8 @@ def search(
         improved = rows[better]
         found.inputs[improved] = candidate if len(better) == len(rows) else candidate[better]
         found.loss[improved], found.fooled[improved] = loss[better], fooled[better]
-        rank[improved] = merit[better]
-        if gradient is None:
+        found.answer[improved], rank[improved] = answer[better], merit[better]
+        if last:
             break
 
         gradient = gradient.nan_to_num_(0, 0, 0)

@@ -68,8 +68,11 @@ class Data(ABC):
     """What a reader of the results must know, such as that there is no ground truth."""
 
     @abstractmethod
-    def digest(self, position: int) -> str:
-        """A fingerprint of one example and its ground truth, by which resuming notices a change."""
+    def digest(self, positions: Sequence[int]) -> str:
+        """A fingerprint of some examples and their ground truth, by which resuming notices a change."""
+
+    def finish_saving(self, folder: Path) -> None:  # noqa: B027
+        """Complete a folder that `Trial.save` has filled, if the layout needs an index."""
 
 
 @dataclass
@@ -193,6 +196,10 @@ class Task(ABC):
     @abstractmethod
     def score(self, record: Record) -> float | None:
         """One example's share in the headline, in the headline's direction. Ranks attacks and models."""
+
+    def inconclusive(self, records: Sequence[Record]) -> str | None:
+        """Why these records support no figure, if they do not."""
+        return None
 
     def caveats(self, records: Sequence[Record]) -> list[str]:
         """Warnings that follow from all of a result's records, such as how many were left out."""

@@ -66,12 +66,18 @@ class Threat(PerExample):
         """`project` without the grid, so that steps under one grey level can add up."""
         change = self.masked(inputs - clean)
         if self.norm == "l2":
-            change *= spread((self.eps / l2_norm(change).clamp_min(1e-30)).clamp_max_(1), change)
+            change = self.within(change, change.new_tensor(self.eps))
         elif self.norm == "mean-l1":
             change = self._soft_threshold(clean, change)
         if self.reach < 1:
             change.clamp_(-self.reach, self.reach)
         return change.add_(clean).clamp_(0, 1)
+
+    def within(self, change: Tensor, radius: Tensor) -> Tensor:
+        """Cut each change down to its own Linf or L2 `radius`."""
+        if self.norm == "linf":
+            return change.clamp(-spread(radius, change), spread(radius, change))
+        return change * spread((radius / l2_norm(change).clamp_min(1e-30)).clamp_max_(1), change)
 
     def snap(self, clean: Tensor, inputs: Tensor) -> Tensor:
         """Round a confined input to the 8-bit grid, if the threat asks, without leaving the budget."""

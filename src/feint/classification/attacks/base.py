@@ -1,0 +1,105 @@
+"""What every attack on a classifier receives and returns."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from pydantic import NonNegativeInt
+from torch import Tensor
+
+from feint.classification.objectives import Loss, Misclassify, without
+from feint.core.batches import PerExample
+from feint.core.dice import Dice
+from feint.core.engine import Engine
+from feint.core.parts import Registry
+from feint.core.search import Found, search
+from feint.core.steps import StepRule
+from feint.core.task import Attack
+from feint.core.threat import Threat
+
+
+@dataclass
+class Problem(PerExample):
+    """A batch to attack: (B, C, H, W) `clean` images in [0, 1] and their (B,) `labels`."""
+
+    engine: Engine
+    clean: Tensor
+    labels: Tensor
+    scores: Tensor
+    """The model's clean output, (B, classes)."""
+    threat: Threat
+    dice: Dice
+    targets: Tensor | None = None
+    seed: int = 0
+    """For choices that all examples share; `dice` serves the rest."""
+    notes: list[str] = field(default_factory=list)
+    """What the attack found out and did about it, for the report."""
+
+    def objective(self, kind: Loss = "margin", rival: Tensor | None = None) -> Misclassify:
+        if self.targets is not None:
+            return Misclassify(self.targets, kind, targeted=True)
+        return Misclassify(self.labels, kind, rival=rival)
+
+    def rivals(self, count: int) -> Tensor:
+        """The likeliest wrong classes, best first, (B, at most `count`). With a target, only that."""
+        if self.targets is not None:
+            return self.targets[:, None]
+        return without(self.scores, self.labels).topk(min(count, self.scores.shape[1] - 1)).indices
+
+    def random_start(self, *labels: object, surface: bool = False) -> Tensor:
+        return self.threat.sample(self.clean, self.dice.child("start", *labels), surface=surface)
+
+    def search(self, objective: Misclassify, rule: StepRule, **options: Any) -> Found:
+        """`core.search.search` on this batch."""
+        return search(self.engine, self.clean, self.threat, objective, rule, **options)
+
+
+Stage = Callable[[Problem], Found]
+
+
+def cascade(problem: Problem, stages: Iterable[Stage]) -> Found:
+    """Run each stage on the examples that withstood those before it."""
+    first, *rest = stages
+    found = first(problem)
+    for stage in rest:
+        rows = (~found.fooled).nonzero()[:, 0]
+        if not len(rows):
+            break
+        later = stage(problem.take(rows))
+        blind = found.blind[rows] & later.blind
+        found.put(rows[later.fooled], later.take(later.fooled))
+        found.blind[rows] = blind
+    return found
+
+
+class ClassifierAttack(Attack):
+    """Subclass this, give it options as fields, and write `run`."""
+
+    finds_distance: ClassVar[bool] = False
+    """Whether `run` ignores the budget and returns each example's smallest breaking change."""
+
+    target: NonNegativeInt | Literal["random", "least-likely"] | None = None
+    """The class to reach; by default any wrong one."""
+    stop_early: bool = True
+    """Stop an example at its first verified success."""
+
+    def run(self, problem: Problem) -> Found | Tensor:
+        """The attacked images. They are projected and judged afterwards, so a plain tensor will do."""
+        raise NotImplementedError
+
+    def for_transfer(self) -> Self:
+        return (
+            self if "stop_early" in self.model_fields_set else self.model_copy(update={"stop_early": False})
+        )
+
+    def targets(self, scores: Tensor, labels: Tensor, dice: Dice) -> Tensor | None:
+        if self.target == "least-likely":
+            return without(-scores, labels).argmax(dim=1)
+        if self.target == "random":
+            count = scores.shape[1]
+            return (labels + 1 + (dice.child("target").uniform() * (count - 1)).long()) % count
+        return None if self.target is None else torch.full_like(labels, self.target)
+
+
+ATTACKS = Registry("attack", ClassifierAttack)

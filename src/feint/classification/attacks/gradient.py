@@ -1,0 +1,98 @@
+"""The classic gradient attacks. Each returns its last point, unless only an earlier one succeeded."""
+
+from functools import partial
+from typing import Literal
+
+from pydantic import Field, PositiveInt
+
+from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, cascade
+from feint.classification.objectives import Loss
+from feint.core.parts import Number
+from feint.core.search import Found
+from feint.core.steps import AutoStep, Momentum, Schedule, Steepest, constant
+
+
+@ATTACKS.add
+class Fgsm(ClassifierAttack):
+    """One step of the whole budget (Goodfellow et al. 2015, arXiv:1412.6572)."""
+
+    def run(self, problem: Problem) -> Found:
+        rule = Steepest(constant(problem.threat.eps))
+        return problem.search(problem.objective("ce"), rule, steps=1, keep="last", stop_early=self.stop_early)
+
+
+class _Iterative(ClassifierAttack):
+    steps: PositiveInt = 10
+    step: Number | None = Field(None, gt=0)
+    """The size of a step; by default a quarter of the budget, or more if there are under 10 steps."""
+    loss: Loss = "ce"
+
+    def _size(self, problem: Problem) -> Schedule:
+        return constant(self.step or problem.threat.eps * max(0.25, 2.5 / self.steps))
+
+    def _search(self, problem: Problem, rule: Steepest | Momentum, restart: int | None = None) -> Found:
+        start = None if restart is None else problem.random_start(restart)
+        objective = problem.objective(self.loss)
+        return problem.search(
+            objective, rule, steps=self.steps, start=start, keep="last", stop_early=self.stop_early
+        )
+
+
+@ATTACKS.add
+class Ifgsm(_Iterative):
+    """Small steps from the clean image, also called BIM (Kurakin et al. 2017, arXiv:1607.02533)."""
+
+    def run(self, problem: Problem) -> Found:
+        return self._search(problem, Steepest(self._size(problem)))
+
+
+@ATTACKS.add
+class Pgd(_Iterative):
+    """Small steps from a random start (Madry et al. 2018, arXiv:1706.06083)."""
+
+    random_start: bool = True
+    restarts: PositiveInt = 1
+
+    def run(self, problem: Problem) -> Found:
+        rule = Steepest(self._size(problem))
+        restarts = range(self.restarts) if self.random_start else [None]
+        return cascade(problem, [partial(self._search, rule=rule, restart=restart) for restart in restarts])
+
+
+@ATTACKS.add
+class Mim(_Iterative):
+    """Small steps with momentum, which transfer better (Dong et al. 2018, arXiv:1710.06081)."""
+
+    decay: Number = Field(1.0, ge=0)
+
+    def run(self, problem: Problem) -> Found:
+        return self._search(problem, Momentum(self._size(problem), self.decay))
+
+
+@ATTACKS.add
+class Apgd(ClassifierAttack):
+    """PGD that sets its own step size (Croce and Hein 2020, arXiv:2003.01690)."""
+
+    steps: PositiveInt = 100
+    loss: Literal["ce", "dlr", "targeted"] = "ce"
+    """``targeted`` is APGD-T: the DLR loss towards each of the likeliest wrong classes in turn."""
+    rivals: PositiveInt = 9
+    """How many classes ``targeted`` tries."""
+    restarts: PositiveInt = 1
+
+    def run(self, problem: Problem) -> Found:
+        ranks = range(problem.rivals(self.rivals).shape[1]) if self.loss == "targeted" else [None]
+        runs = [
+            partial(self._once, rank=rank, restart=restart)
+            for restart in range(self.restarts)
+            for rank in ranks
+        ]
+        return cascade(problem, runs)
+
+    def _once(self, problem: Problem, rank: int | None, restart: int) -> Found:
+        rival = None if rank is None else problem.rivals(rank + 1)[:, rank]
+        objective = problem.objective("ce" if self.loss == "ce" else "dlr", rival)
+        start = problem.random_start(self.loss, rank, restart, surface=problem.threat.norm == "l2")
+        return problem.search(
+            objective, AutoStep(), steps=self.steps, start=start, stop_early=self.stop_early
+        )

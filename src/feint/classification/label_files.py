@@ -1,0 +1,122 @@
+"""Files that give each photo its label: CSV in its everyday dialects, and ImageNet's validation lists."""
+
+import csv
+import os
+import re
+import unicodedata
+from collections import Counter
+from pathlib import Path
+
+from feint.classification.labels import WORDNET_ID
+from feint.classification.sources import Photos
+from feint.core.errors import InputError
+from feint.core.files import child, read_text
+from feint.core.images import SUFFIXES, image_files
+
+_LABEL_HEADERS = (
+    "label",
+    "labels",
+    "class",
+    "classname",
+    "classid",
+    "target",
+    "category",
+    "wnid",
+    "synset",
+    "y",
+    "predictionstring",
+)
+_DEVKIT = "validation_ground_truth"
+
+
+def open_listed(table: Path, root: Path) -> Photos:
+    """The photos under `root` that `table` lists."""
+    lines = [(n, line) for n, line in enumerate(read_text(table).split("\n"), 1) if line.strip(' \t,;|"\xa0')]
+    lines = [(n, line) for n, line in lines if not line.startswith("#")]
+    beside = image_files(root)
+    if lines and all(WORDNET_ID.fullmatch(line.strip()) or line.strip().isdecimal() for _, line in lines):
+        return _one_label_a_line(table, root, beside, [line.strip() for _, line in lines])
+
+    spellings = {_loose(name): path.name for path in beside for name in (path.stem, path.name)}
+
+    def file_named(cell: str) -> str | None:
+        name = cell.replace("\\", "/")
+        if Path(name).suffix.lower() in SUFFIXES and (root / name).is_file():
+            return name
+        return spellings.get(_loose(name)) or (name if Path(name).suffix.lower() in SUFFIXES else None)
+
+    first, separator = next(
+        (
+            (index, separator)
+            for index, (_, line) in enumerate(lines)
+            for separator in "\t;,| "
+            if len(cells := _cells(line, separator)) > 1 and any(map(file_named, cells))
+        ),
+        (None, ""),
+    )
+    if first is None:
+        raise InputError(f"{table} has no row with an image file and a label, such as: cats/01.jpg,cat")
+    sample = _cells(lines[first][1], separator)
+    file_column = max(
+        range(len(sample)),
+        key=lambda i: (Path(sample[i]).suffix.lower() in SUFFIXES, bool(file_named(sample[i])), -i),
+    )
+    header = _cells(lines[first - 1][1], separator) if first else []
+    label_column = _label_column(table, header, sample, file_column)
+
+    files, labels = [], []
+    for number, line in lines[first:]:
+        cells = _cells(line, separator) + [""] * len(sample)
+        if header and cells[: len(header)] == header:
+            continue
+        name, label = file_named(cells[file_column]), cells[label_column]
+        if name is None or not (root / name).is_file():
+            raise InputError(f"{table}, line {number}: there is no image '{cells[file_column]}' under {root}")
+        if not label:
+            raise InputError(f"{table}, line {number}: '{name}' has no label")
+        files.append(os.path.normpath(name).replace(os.sep, "/"))
+        # Kaggle's list follows the id with boxes; spreadsheets write 3 as 3.0.
+        labels.append(re.sub(r"^(n\d{8}) \d.*|^(\d+)[.,]0{1,2}$", r"\1\2", label))
+    if (twice := Counter(files).most_common(1)[0])[1] > 1:
+        raise InputError(f"{table} lists '{twice[0]}' {twice[1]} times; keep one row for each image")
+    return Photos(root, files, labels, "csv")
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    if separator == " ":
+        return line.strip().rsplit(maxsplit=1)
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+
+
+def _loose(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _label_column(table: Path, header: list[str], sample: list[str], file_column: int) -> int:
+    titles = [re.sub(r"[\W_]", "", title).lower() for title in header]
+    if len(titles) > 1 and (named := [titles.index(title) for title in _LABEL_HEADERS if title in titles]):
+        return named[0]
+    others = [index for index, cell in enumerate(sample) if cell and index != file_column]
+    if len(others) != 1:
+        raise InputError(
+            f"{table}: cannot tell which column holds the labels; add a header that calls it 'label'"
+        )
+    return others[0]
+
+
+def _one_label_a_line(table: Path, root: Path, photos: list[Path], labels: list[str]) -> Photos:
+    if len(labels) != len(photos):
+        raise InputError(f"{table} has {len(labels)} labels, but {root} holds {len(photos)} images")
+    if _DEVKIT in table.name.lower() and labels[0].isdecimal():
+        # The development kit numbers the classes in an order that no model uses.
+        from scipy.io import loadmat
+
+        if (meta := child(table.parent, "meta.mat")) is None:
+            raise InputError(
+                f"{table} uses the development kit's own class numbers; put its meta.mat beside it"
+            )
+        synsets = {
+            str(row["ILSVRC2012_ID"]): str(row["WNID"]) for row in loadmat(meta, squeeze_me=True)["synsets"]
+        }
+        labels = [synsets[label] for label in labels]
+    return Photos(root, [photo.name for photo in photos], labels, "csv")

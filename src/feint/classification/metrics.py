@@ -1,0 +1,73 @@
+"""The measures of a classifier under attack. In a record, `clean` and `robust` are the share answered rightly."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from feint.core.stats import Estimate, bootstrap, rate
+from feint.core.summary import Metric
+from feint.core.task import Record
+
+BLIND_SHARE = 0.01
+
+METRICS = {
+    "robust_accuracy": Metric(
+        label="Robust accuracy", better="higher", unit="percent", clean="clean_accuracy"
+    ),
+    "clean_accuracy": Metric(label="Clean accuracy", better="higher", unit="percent"),
+    "success_rate": Metric(label="Attack success", better="lower", unit="percent"),
+    "transfer_rate": Metric(label="Transfer rate", better="lower", unit="percent"),
+    "transfer_rate_all": Metric(label="Transfer rate, own errors included", better="lower", unit="percent"),
+    "median_distance": Metric(label="Median distance", better="higher"),
+    "l2": Metric(label="L2 change", better="higher"),
+    "linf": Metric(label="Linf change", better="higher", unit="levels"),
+}
+
+
+def robust(record: Record) -> float | None:
+    """An image that the attack could not get a grip on is not evidence of robustness."""
+    return 0.0 if record.get("blind") else record.get("robust")
+
+
+def summarise(records: Sequence[Record]) -> dict[str, Estimate]:
+    clean = {"clean_accuracy": rate(sum(record["clean"] for record in records), len(records))}
+    if "robust" not in records[0]:
+        return clean
+    metrics = {"robust_accuracy": rate(sum(robust(record) or 0 for record in records), len(records))} | clean
+    right = [record for record in records if record["clean"] > 0.5]
+    broken = [record for record in right if record["robust"] < 0.5]
+    if tried := [record for record in right if record.get("target") != record["label"]]:
+        metrics["success_rate"] = rate(
+            sum(record.get("on_target", 1 - record["robust"]) for record in tried), len(tried)
+        )
+    if all("fooled_source" in record for record in records):
+        for name, pool in (("transfer_rate", right), ("transfer_rate_all", records)):
+            if sent := [record for record in pool if record["fooled_source"]]:
+                metrics[name] = rate(sum(1 - record["robust"] for record in sent), len(sent))
+    if right and all("distance" in record for record in right):
+        median = bootstrap([np.inf if r["distance"] is None else r["distance"] for r in right], np.median)
+        if np.isfinite(median.high):
+            metrics["median_distance"] = median
+    if broken:
+        metrics |= {name: bootstrap([record[name] for record in broken]) for name in ("l2", "linf")}
+    return metrics
+
+
+def inconclusive(records: Sequence[Record]) -> str | None:
+    blind = sum(bool(record.get("blind")) for record in records)
+    if blind > BLIND_SHARE * len(records):
+        return f"no usable gradient for {blind} of {len(records)} images: it is zero or NaN at every step"
+    return None
+
+
+def caveats(records: Sequence[Record]) -> list[str]:
+    warnings = []
+    if blind := sum(bool(record.get("blind")) for record in records):
+        warnings.append(f"The gradient was zero or NaN for {blind} images; they are not counted as robust.")
+    clean, chance = rate(sum(record["clean"] for record in records), len(records)), 1 / records[0]["classes"]
+    if clean.value <= chance + min(0.1, max(chance / 2, 0.03)):
+        warnings.append(
+            f"Clean accuracy is {clean.value:.1%}, near chance ({chance:.1%}): the labels or the preprocessing "
+            "(--normalize, --classes, --size) are probably wrong."
+        )
+    return warnings
