@@ -1,1 +1,41 @@
 """Measure and improve the adversarial robustness of vision models."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from feint.api import attack, evaluate, load_model, run, train
+    from feint.classification.attacks import ClassifierAttack, Problem
+    from feint.core.errors import Inconclusive, InputError
+    from feint.core.task import Defence
+    from feint.runs.evaluation import Evaluation
+
+__all__ = [
+    "ClassifierAttack",
+    "Defence",
+    "Evaluation",
+    "Inconclusive",
+    "InputError",
+    "Problem",
+    "attack",
+    "evaluate",
+    "load_model",
+    "run",
+    "train",
+]
+
+# Loaded on first use, so that `feint --help` does not wait for torch.
+_HOMES = {
+    "ClassifierAttack": "classification.attacks",
+    "Problem": "classification.attacks",
+    "Defence": "core.task",
+    "Inconclusive": "core.errors",
+    "InputError": "core.errors",
+    "Evaluation": "runs.evaluation",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'feint' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"feint.{_HOMES.get(name, 'api')}"), name)

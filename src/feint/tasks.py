@@ -28,9 +28,10 @@ def all_tasks() -> Iterator[Task]:
 
 
 def defences_of(task: Task) -> Registry[Defence]:
-    from feint.defences import DEFENCES
+    from feint.defences import DEFENCES, FOR_CLASSIFIERS
 
-    return Registry("defence", Defence, *DEFENCES, *task.defences)
+    shifting = FOR_CLASSIFIERS if task.name == "classification" else ()  # these would move boxes and flow
+    return Registry("defence", Defence, *DEFENCES, *shifting, *task.defences)
 
 
 def named_task(model: object) -> Task | None:

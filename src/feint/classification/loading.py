@@ -75,7 +75,7 @@ def _onnx(path: Path) -> Classifier:
     from feint.core.onnx import load_onnx
 
     network = load_onnx(path)
-    height, width = next(iter(network.input_shapes.values()))[-2:]
+    height, width = network.input_shapes[0][-2:]
     return Classifier(network, framing=Framing((height, width)) if height and width else None)
 
 

@@ -30,6 +30,7 @@ class Classification(Task):
     metrics = metrics.METRICS
     default_eps = {"linf": 4 / 255, "l2": 0.5}  # noqa: RUF012
     nested_budgets = True
+    transfer_metric = "transfer_rate"
 
     def claims_model(self, model: object) -> bool:
         return isinstance(model, Classifier)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 from feint.core import tuning
 from feint.core.errors import Inconclusive
 from feint.core.objective import Decision, Objective
-from feint.core.precision import Network, full_float32
+from feint.core.precision import Network, build, full_float32
 
 Call = Callable[[Network, Tensor], Any]
 T = TypeVar("T")
@@ -46,6 +46,7 @@ class Shared:
     batch_size: int | None
     tuned: tuning.Tuned | None = None
     cost: Cost = field(default_factory=Cost)
+    rebuild: Callable[[str], Network] = field(init=False)
 
 
 class Engine:
@@ -78,6 +79,13 @@ class Engine:
         if self.shared.tuned is None:
             self.shared.tuned = tuning.tune(self.model, self._call, sample, objective, self.requested)
             self.shared.batch_size = self.shared.batch_size or self.shared.tuned.batch_size
+            first = sample[:1].clone()
+            self.shared.rebuild = lambda plan: build(self.model, plan, lambda copy: self._call(copy, first))
+
+    def refresh(self) -> None:
+        """Rebuild the fast path after the model's weights have changed."""
+        if self.shared.tuned is not None:
+            self.shared.tuned.network = self.shared.rebuild(self.shared.tuned.plan)
 
     @property
     def cost(self) -> Cost:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from feint.core.batches import PerExample, max_abs
-from feint.core.engine import UNVERIFIED, Engine
+from feint.core.engine import UNVERIFIED, Engine, Reading
 from feint.core.objective import Decision, Objective
 from feint.core.steps import Point, StepRule
 from feint.core.threat import Threat
@@ -24,7 +24,7 @@ class Found(PerExample):
     loss: Tensor
     fooled: Tensor
     answer: Tensor
-    """The unmodified model's answer at `inputs`. Where it is `UNVERIFIED`, `fooled` is the fast path's view."""
+    """The unmodified model's answer at `inputs`. Where it is `UNVERIFIED`, so is `fooled`."""
     blind: Tensor
     """True where the gradient was zero or not finite at every step."""
 
@@ -38,6 +38,19 @@ class Found(PerExample):
     def put(self, rows: Tensor, other: "Found") -> None:
         for name, values in vars(self).items():
             values[rows] = vars(other)[name]
+
+
+@dataclass
+class _Active(PerExample):
+    """The unfinished examples, and their `rows` in the whole batch."""
+
+    rows: Tensor
+    inputs: Tensor
+    clean: Tensor
+    threat: Threat
+    objective: Objective
+    rule: StepRule
+    streak: Tensor
 
 
 def search(
@@ -60,52 +73,54 @@ def search(
     success nearest to `clean`. Without `judge_last` the final point is returned unseen, which saves a
     forward pass when the caller is about to run it anyway.
     """
-    inputs = clean if start is None else start
-    rows = torch.arange(len(clean), device=clean.device)
     found = Found.at(clean)
     found.blind.fill_(steps > 0)
-    rank, streak = found.loss.clone(), torch.zeros_like(rows)
+    rank = found.loss.clone()
+    rows = torch.arange(len(clean), device=clean.device)
+    active = _Active(
+        rows, clean if start is None else start, clean, threat, objective, rule, torch.zeros_like(rows)
+    )
 
-    for step in range(steps + 1):
-        last = step == steps
-        candidate = threat.snap(clean, inputs)
-        if last and not judge_last:
-            open_rows = ~found.fooled[rows] if stop_early else slice(None)
-            found.inputs[rows[open_rows]] = candidate[open_rows]
-            break
-        if last and isinstance(objective, Decision) and not engine.random:
-            loss, fooled, answer, gradient = engine.judge(candidate, objective)
-        else:
-            loss, fooled, answer, gradient = engine.probe(
-                candidate, objective, differentiate=not last, verify=stop_early
-            )
-
-        merit = torch.full_like(loss, step) if keep == "last" else loss
+    def record(some: _Active, candidate: Tensor, reading: Reading, step: int) -> None:
+        merit = torch.full_like(reading.loss, step) if keep == "last" else reading.loss
         if keep == "closest":
-            merit = torch.where(fooled, -threat.size(candidate - clean), loss)
-        before = found.fooled[rows]
-        better = torch.where(fooled == before, merit > rank[rows], fooled).nonzero()[:, 0]
-        improved = rows[better]
-        found.inputs[improved] = candidate if len(better) == len(rows) else candidate[better]
-        found.loss[improved], found.fooled[improved] = loss[better], fooled[better]
-        found.answer[improved], rank[improved] = answer[better], merit[better]
-        if last:
-            break
+            merit = torch.where(reading.fooled, -threat.size(candidate - some.clean), merit)
+        level = reading.fooled == found.fooled[some.rows]
+        better = torch.where(level, merit > rank[some.rows], reading.fooled).nonzero()[:, 0]
+        improved = some.rows[better]
+        found.inputs[improved] = candidate if len(better) == len(candidate) else candidate[better]
+        found.loss[improved], found.fooled[improved] = reading.loss[better], reading.fooled[better]
+        found.answer[improved], rank[improved] = reading.answer[better], merit[better]
 
-        gradient = gradient.nan_to_num_(0, 0, 0)
+    def finish(some: _Active) -> None:
+        candidate = some.threat.snap(some.clean, some.inputs)
+        if not judge_last:
+            found.inputs[some.rows], found.answer[some.rows] = candidate, UNVERIFIED
+        elif isinstance(objective, Decision) and not engine.random:
+            record(some, candidate, engine.judge(candidate, some.objective), steps)
+        else:
+            record(some, candidate, engine.probe(candidate, some.objective, differentiate=False), steps)
+
+    for step in range(steps):
+        candidate = active.threat.snap(active.clean, active.inputs)
+        reading = engine.probe(candidate, active.objective, verify=stop_early)
+        record(active, candidate, reading, step)
+        loss, fooled, gradient = reading.loss, reading.fooled, reading.gradient.nan_to_num_(0, 0, 0)
         if step == 0 or found.blind.any():
-            found.blind[rows] &= (max_abs(gradient) == 0) & ~fooled
-        point = Point(inputs, clean, threat, loss, gradient, fooled, step, steps)
-        streak = (streak + 1) * fooled
-        finished = (streak >= (RANDOM_STREAK if engine.random else 1)) & stop_early
-        if (spent := rule.spent(point)) is not None:
-            finished |= spent
-        if finished.any():
-            stay = (~finished).nonzero()[:, 0]
+            found.blind[active.rows] &= (max_abs(gradient) == 0) & ~fooled
+        if stop_early:
+            active.streak = (active.streak + 1) * fooled
+            stay = (active.streak < (RANDOM_STREAK if engine.random else 1)).nonzero()[:, 0]
             if not len(stay):
-                break
-            point = point.take(stay)
-            rows, streak, objective, rule = rows[stay], streak[stay], objective.take(stay), rule.take(stay)
-            clean, threat = point.clean, point.threat
-        inputs = rule.move(point)
+                return found
+            if len(stay) < len(fooled):
+                active, loss, fooled, gradient = active.take(stay), loss[stay], fooled[stay], gradient[stay]
+        point = Point(active.inputs, active.clean, active.threat, loss, gradient, fooled, step, steps)
+        active.inputs = active.rule.move(point)
+        if (spent := active.rule.spent()) is not None and spent.any():
+            finish(active.take(spent))
+            if spent.all():
+                return found
+            active = active.take(~spent)
+    finish(active)
     return found

@@ -24,7 +24,7 @@ def cosine(first: float, last: float) -> Schedule:
 
 
 @dataclass
-class Point(PerExample):
+class Point:
     """Where the unfinished examples stand, before move number `step` (from 0) of `steps`."""
 
     inputs: Tensor
@@ -51,8 +51,8 @@ class StepRule(PerExample, ABC):
     def move(self, at: Point) -> Tensor:
         """The next inputs, confined to the threat."""
 
-    def spent(self, at: Point) -> Tensor | None:
-        """Which examples to stop at this point although they have not succeeded, (B,)."""
+    def spent(self) -> Tensor | None:
+        """The examples for which the latest move was the last, (B,)."""
         return None
 
 

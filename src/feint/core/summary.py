@@ -43,6 +43,9 @@ class Spent(BaseModel):
     forward: int = 0
     backward: int = 0
 
+    def __add__(self, other: "Spent") -> "Spent":
+        return Spent(**{name: value + getattr(other, name) for name, value in self})
+
 
 class Result(BaseModel):
     """One model, data set, defence, attack and budget."""

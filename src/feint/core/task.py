@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -41,22 +42,34 @@ class Attack(Part):
         """The variant whose examples are meant for other models."""
         return self
 
+    def beside(self, folder: Path) -> Self:
+        """The same attack with its relative paths starting at `folder`."""
+        return self
+
+    def files(self) -> list[Path]:
+        """The files that its options name. A run does not resume once they have changed."""
+        return []
+
 
 class Defence(Part):
     """A change to every input before the model sees it. Subclasses write `transform`."""
 
     differentiable: ClassVar[bool] = False
-    """If not, the attacker's gradient passes through as if the defence were the identity (BPDA)."""
 
     def transform(self, images: Tensor) -> Tensor:
         """(B, C, H, W) in [0, 1], to the same shape and range. May draw from torch's global generator."""
         raise NotImplementedError
 
+    def stand_in(self, images: Tensor) -> Tensor:
+        """A smooth likeness of `transform`, whose gradient serves if that is not `differentiable` (BPDA)."""
+        return images
+
     def __call__(self, images: Tensor) -> Tensor:
         with torch.autocast(images.device.type, enabled=False):
             if self.differentiable or not images.requires_grad:
                 return self.transform(images)
-            return self.transform(images.detach()) + (images - images.detach())
+            smooth = self.stand_in(images)
+            return self.transform(images.detach()) + (smooth - smooth.detach())
 
 
 class Data(ABC):
@@ -105,6 +118,8 @@ class Cohort:
     """Whether outcomes should carry pictures. True for the first few cohorts."""
     tick: Callable[[float], None] = lambda share: None
     """Tells the progress bar what share of the current attack is done."""
+    aside: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Encloses work that is no part of an attack's cost, such as further measures and pictures."""
 
     @property
     def ids(self) -> list[str]:
@@ -155,6 +170,8 @@ class Task(ABC):
     default_eps: ClassVar[Mapping[Norm, float]]
     nested_budgets: ClassVar[bool] = False
     """Whether an example found under a small budget also counts under a larger one."""
+    transfer_metric: ClassVar[str | None] = None
+    """The headline of a transfer result, if it is not the usual one."""
 
     @abstractmethod
     def claims_model(self, model: object) -> bool:

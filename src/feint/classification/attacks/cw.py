@@ -45,15 +45,15 @@ class _TanhAdam(StepRule):
         self.rate = rate
         self.best = torch.full_like(rate, -torch.inf)
         self.best_at_check = self.best
+        self.settled: Tensor | None = None
 
-    def spent(self, at: Point) -> Tensor | None:
-        self.best = torch.maximum(self.best, at.loss)
-        if not at.step or at.step % max(at.steps // 10, 5):
-            return None
-        settled, self.best_at_check = self.best <= self.best_at_check * 0.999, self.best
-        return settled
+    def spent(self) -> Tensor | None:
+        return self.settled
 
     def move(self, at: Point) -> Tensor:
+        self.best, self.settled = torch.maximum(self.best, at.loss), None
+        if at.step and at.step % max(at.steps // 10, 5) == 0:
+            self.settled, self.best_at_check = self.best <= self.best_at_check * 0.999, self.best
         squashed = (at.inputs * 2 - 1) * _INSIDE
         gradient = at.threat.masked(at.gradient * (1 - squashed.square()))
         if at.step == 0:

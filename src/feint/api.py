@@ -1,0 +1,208 @@
+"""The Python interface."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from feint import tasks, training
+from feint.classification.attacks import ATTACKS
+from feint.classification.sources import UNLABELLED, checked_labels
+from feint.classification.verdicts import Batch
+from feint.core.borrow import borrow, choose_device
+from feint.core.dice import Dice, seeded
+from feint.core.engine import Engine
+from feint.core.errors import Inconclusive, InputError
+from feint.core.images import checked_pixels, on_grid
+from feint.core.lesson import Recipe
+from feint.core.parts import Choice, Settings, split_choice
+from feint.core.specs import DataSpec, ModelSpec
+from feint.core.threat import LEVELS
+from feint.report import write_report
+from feint.runs.evaluation import Evaluation
+from feint.runs.gate import failures
+from feint.runs.jobs import threats_of
+from feint.runs.outputs import REPORT_FILE
+from feint.runs.runner import run_studies
+from feint.runs.study import Study, parse_study, read_study
+
+
+def load_model(model: Any, *, task: str | None = None, **options: Any) -> nn.Module:
+    """A MODEL string as a module that takes [0, 1] images, in eval mode.
+
+    `options` are ``weights``, ``size``, ``classes``, ``normalize``, and ``options`` for the model's own.
+    """
+    spec = training.trained_spec(ModelSpec.parse(options | {"model": model}))
+    with seeded("loading"):
+        loaded = tasks.load(spec, task=task)[1]
+    return loaded.eval() if isinstance(model, str | Path) else loaded
+
+
+def attack(
+    model: Any,
+    images: Tensor,
+    labels: Tensor | Sequence[int] | None = None,
+    attack: Choice = "auto",
+    *,
+    eps: float | str | None = None,
+    norm: str | None = None,
+    mask: Tensor | None = None,
+    **options: Any,
+) -> Tensor:
+    """Attack a batch of (B, C, H, W) `images` in [0, 1] on a classifier; returns the like of `images`.
+
+    Without `labels`, the model's own answers stand in. `mask` is true where a value may change.
+    `options` are the attack's own (``steps``; ``target``, also as a tensor), the model's (``normalize``,
+    ``weights``) and ``seed``, ``quantize``, ``precision``, ``batch_size`` and ``device``.
+    Raises `Inconclusive` when a named attack gets no gradient.
+    """
+    if not isinstance(images, Tensor) or images.ndim != 4 or not len(images):
+        raise InputError(
+            "images must be a tensor shaped (batch, channels, height, width) with at least one image"
+        )
+    targets = options.pop("target") if isinstance(options.get("target"), Tensor | list) else None
+    spec = _take(options, ModelSpec) | {"model": model}
+    shared = {
+        key: options.pop(key)
+        for key in ("seed", "quantize", "precision", "batch_size", "device")
+        if key in options
+    }
+    study = Study.parse(
+        {"models": spec, "data": "tensors", "eps": [] if eps is None else [eps], "norm": norm} | shared
+    )
+    chosen = ATTACKS.create(attack, **options)
+    (threat,) = threats_of(chosen, study, tasks.get_task("classification"))
+
+    with seeded(study.seed), torch.inference_mode(False):
+        classifier = tasks.load(training.trained_spec(ModelSpec.parse(spec)), task="classification")[1]
+        home = next(classifier.parameters(), images).device
+        device = choose_device(study.device or str(images.device if home.type == "cpu" else home))
+        clean = checked_pixels(images).to(device, copy=True)
+        coarse = images.dtype == torch.uint8
+        if study.quantize or coarse:
+            clean = on_grid(clean)
+        threat = replace(threat, quantize=study.quantize or coarse, mask=_full_mask(mask, clean))
+        if images.dtype in (torch.float16, torch.bfloat16):
+            raise InputError(
+                f"{images.dtype} is too coarse to hold a change inside its budget; pass images.float()"
+            )
+        truth = (
+            torch.full((len(clean),), UNLABELLED) if labels is None else checked_labels(labels, len(clean))
+        )
+        with borrow(classifier, device) as borrowed:
+            engine, dice = (
+                Engine(borrowed, study.precision, study.batch_size),
+                Dice.of(study.seed, range(len(clean)), device),
+            )
+            batch = Batch(engine, clean, truth.to(device), dice, study.seed)
+            result = batch.attack(
+                chosen, threat, None if targets is None else checked_labels(targets, len(clean)).to(device)
+            )
+    if result.blind is not None and result.blind.float().mean() > 0.5:
+        raise Inconclusive("no usable gradient: it is zero or NaN at every step; `auto` works round this")
+    return ((result.images * LEVELS).round() if coarse else result.images).to(images)
+
+
+def _full_mask(mask: Tensor | None, images: Tensor) -> Tensor | None:
+    if mask is None:
+        return None
+    try:
+        return mask.to(images.device).bool().expand_as(images)
+    except RuntimeError as error:
+        raise InputError(
+            f"a mask shaped {tuple(mask.shape)} does not fit images shaped {tuple(images.shape)}"
+        ) from error
+
+
+def evaluate(
+    model: Any,
+    data: Any,
+    attack: Choice | list[Choice] = "auto",
+    *,
+    out: Path | str | None = None,
+    progress: bool = False,
+    command: str = "",
+    **options: Any,
+) -> Evaluation:
+    """Evaluate one model on one data set; with `out`, keep a run folder there, which the same call resumes.
+
+    `model` is a module or a MODEL string. `data` is a path, a Dataset, a DataLoader or (images, labels).
+    `options` are those of ``feint eval`` (``eps``, ``norm``, ``defence``, ``limit``, ``normalize``, ...);
+    any other goes to the attacks. `command` is what the report gives as the way to reproduce it.
+    """
+    options = {key: value for key, value in options.items() if value is not None}
+    models, sets = _take(options, ModelSpec) | {"model": model}, _take(options, DataSpec) | {"path": data}
+    settings = _take(options, Study) | {
+        key: options.pop(key) for key in ("defence", "defense") if key in options
+    }
+    attacks = [
+        _with_options(each, options) for each in (attack if isinstance(attack, list | tuple) else [attack])
+    ]
+    study = parse_study({"models": [models], "data": [sets], "attacks": attacks} | settings)
+    return _evaluated([study], out, command, progress)
+
+
+def _with_options(choice: Choice, options: dict[str, Any]) -> Choice:
+    if not options:
+        return choice
+    if isinstance(choice, Settings):
+        return choice.parse(choice.model_dump(exclude_unset=True) | options)
+    return dict(split_choice(choice) if isinstance(choice, str) else choice) | options
+
+
+def run(
+    study: Path | str | Mapping[str, Any] | Sequence[Mapping[str, Any]],
+    out: Path | str | None = None,
+    *,
+    progress: bool = False,
+    command: str = "",
+    **overrides: Any,
+) -> Evaluation:
+    """Run a study file, a study given as a dict, or several of those dicts into one folder and report."""
+    if isinstance(study, str | Path):
+        studies = [read_study(Path(study), **overrides)]
+    else:
+        studies = [
+            parse_study({**each, **overrides}) for each in ([study] if isinstance(study, Mapping) else study)
+        ]
+    return _evaluated(studies, out, command, progress)
+
+
+def _evaluated(studies: list[Study], out: Path | str | None, command: str, progress: bool) -> Evaluation:
+    folder = None if out is None else Path(out)
+    with torch.inference_mode(False):
+        summary = run_studies(studies, folder, command=command, progress=progress)
+    return Evaluation(summary, folder, failures(studies[0], summary))
+
+
+def train(
+    model: Any,
+    data: Any,
+    attack: Choice | list[Choice] | None = None,
+    *,
+    out: Path | str,
+    task: str | None = None,
+    progress: bool = False,
+    **options: Any,
+) -> Path:
+    """Train a copy of `model` against `attack`, and return the folder `out`, which the same call resumes.
+
+    `options` are those of ``feint train``. The folder serves as a MODEL or as ``weights``.
+    """
+    models, sets = _take(options, ModelSpec) | {"model": model}, _take(options, DataSpec) | {"path": data}
+    study = Study.parse({"models": [models], "data": [sets]})
+    recipe = Recipe.parse(options | ({} if attack is None else {"attacks": attack}))
+    folder = Path(out)
+    training.train(
+        ModelSpec.parse(models), study.data_spec(study.data[0]), recipe, folder, task=task, progress=progress
+    )
+    write_report([folder], folder / REPORT_FILE)
+    return folder
+
+
+def _take(options: dict[str, Any], settings: type[Settings]) -> dict[str, Any]:
+    """Remove and return the options that belong to `settings`."""
+    return {key: options.pop(key) for key in list(options) if key in settings.model_fields}

@@ -1,0 +1,5 @@
+"""The command line. It parses, calls the Python interface and prints; torch loads only once a command runs."""
+
+from feint.cli.commands import main
+
+__all__ = ["main"]

@@ -1,0 +1,228 @@
+"""The commands and their options."""
+
+import shlex
+import sqlite3
+import sys
+import tempfile
+from collections.abc import Callable
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import click
+
+import feint
+from feint.core.errors import InputError
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+class _Feint(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except InputError as error:
+            message, status = str(error), 2
+        except (OSError, sqlite3.DatabaseError) as error:
+            message, status = f"{error}; once that is mended, the same command resumes", 2
+        except KeyboardInterrupt:
+            message, status = "stopped; what was finished is kept, and the same command resumes", 130
+        click.echo(f"error: {message}", err=True)
+        ctx.exit(status)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta["command"] = shlex.join(["feint", *args])
+        return super().parse_args(ctx, args)
+
+
+class _Train(click.Command):
+    """Takes its options from the recipe's fields, which load only when this command is asked for."""
+
+    def get_params(self, ctx: click.Context) -> list[click.Parameter]:
+        from feint.core.lesson import Recipe
+
+        if "epochs" not in {param.name for param in self.params}:
+            for name, field in Recipe.model_fields.items():
+                flag = "--attack" if name == "attacks" else f"--{name.replace('_', '-')}"
+                plain = field.default in (None, False, [])
+                text = f"{field.description} {'' if plain else f'Default: {field.default}.'}"
+                kind: dict[str, Any] = {"is_flag": True} if field.annotation is bool else {"metavar": "VALUE"}
+                self.params.append(click.Option([flag, name], multiple=name == "attacks", help=text, **kind))
+        return super().get_params(ctx)
+
+
+def _options(*options: Decorator) -> Decorator:
+    def apply(command: Callable[..., None]) -> Callable[..., None]:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return apply
+
+
+_out = click.option(
+    "--out",
+    type=Path,
+    metavar="DIR",
+    help="The run folder; the same command resumes it. Default: a new one in runs/.",
+)
+_subject = _options(
+    click.argument("model"),
+    click.argument("data"),
+    click.option("--weights", metavar="PATH", help="A checkpoint, or a training run's folder."),
+    click.option("--size", metavar="N|HxW", help="The model's input size."),
+    click.option("--classes", metavar="FILE", help="Class names in the order of the model's outputs."),
+    click.option(
+        "--normalize", metavar="STATS", help="imagenet, false, or means then deviations: .5,.5,.5,.2,.2,.2"
+    ),
+    click.option(
+        "--model-option", "options", multiple=True, metavar="KEY=VALUE", help="A setting of the model's own."
+    ),
+    click.option("--split", metavar="NAME", help="The part of the data set to use."),
+    click.option("--labels", metavar="PATH", help="A label file for a flat folder, or label maps for flow."),
+    click.option("--box", metavar="X,Y,W,H", help="The target in a video's first frame."),
+    click.option(
+        "--task", metavar="NAME", help="classification, tracking or flow, where it does not follow."
+    ),
+)
+_execution = _options(
+    click.option("--limit", type=int, help="Use a seeded random sample of this size."),
+    click.option("--seed", type=int, help="Decides the sample and all randomness. Default: 0."),
+    click.option("--quantize", is_flag=True, help="Keep attacked images on the 8-bit grid."),
+    click.option(
+        "--save-images", is_flag=True, help="Save them losslessly under images/; implies --quantize."
+    ),
+    click.option("--fail-under", metavar="X", help="Exit with 1 if the worst headline is below X."),
+    click.option("--fail-over", metavar="X", help="Exit with 1 if the worst headline is above X."),
+    click.option("--device", metavar="NAME", help="Default: a GPU when there is one."),
+    click.option("--precision", metavar="auto|fp32", help="Of the search; verdicts are always float32."),
+    click.option("--batch-size", type=int, help="Default: what fits."),
+    click.option("--workers", type=int, help="Share the work between this many Ray workers."),
+    click.option("--ray", metavar="ADDRESS", help="Join this Ray cluster."),
+)
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    given = {
+        key: value
+        for key, value in options.items()
+        if value is not None and value is not False and value != ()
+    }
+    if "options" in given:
+        given["options"] = dict(pair.partition("=")[::2] for pair in given["options"])
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
+
+
+def _destination(out: Path | None) -> dict[str, Any]:
+    """The run folder, and the command that makes or resumes it."""
+    command = click.get_current_context().meta["command"]
+    if out is None:
+        out = Path("runs", datetime.now().strftime("%Y%m%d-%H%M%S-%f")[:-3])
+        command += f" --out {out}"
+        click.echo(f"To resume this run, add: --out {out}", err=True)
+    return {"out": out, "command": command, "progress": True}
+
+
+def _finish(evaluation: "feint.Evaluation") -> None:
+    from feint.cli.printing import print_evaluation
+
+    print_evaluation(evaluation)
+    click.get_current_context().exit(1 if evaluation.failures else 0)
+
+
+@click.group(cls=_Feint, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="feint")
+def main() -> None:
+    """Measure how far a vision model can be fooled by small changes to its input, and harden it.
+
+    Exit status: 0 done; 1 gate missed or result inconclusive; 2 bad input.
+    """
+    if "" not in sys.path:
+        sys.path.append("")  # package.module:function may name code in the current folder
+
+
+@main.command()
+@_out
+def demo(out: Path | None) -> None:
+    """Run all three tasks on built-in samples."""
+    from feint.demo import studies
+
+    with tempfile.TemporaryDirectory() as samples:
+        _finish(feint.run(studies(Path(samples)), **_destination(out)))
+
+
+@main.command("eval")
+@click.option(
+    "--attack",
+    multiple=True,
+    metavar="NAME[:KEY=VALUE,...]",
+    help="Repeatable. Default: auto; none for a clean run.",
+)
+@click.option("--eps", metavar="X[,X...]", help="The budgets, such as 4/255.")
+@click.option("--norm", metavar="linf|l2|mean-l1", help="The budget's norm. Default: linf.")
+@click.option(
+    "--defence",
+    "--defense",
+    "defence",
+    multiple=True,
+    metavar="NAME[:KEY=VALUE,...]",
+    help="Repeatable; each is attacked adaptively.",
+)
+@_subject
+@_out
+@_execution
+def evaluate(out: Path | None, **options: Any) -> None:
+    """Evaluate one model on one data set.
+
+    MODEL is timm:NAME, hf:REPO, torchvision:NAME, ptlflow:NAME, a .onnx file, file.py:function,
+    package.module:function, a training run's folder or a name from `feint list models`. DATA is a path.
+    """
+    _finish(feint.evaluate(**_given(options), **_destination(out)))
+
+
+@main.command()
+@click.argument("study", type=click.Path(exists=True, dir_okay=False))
+@_out
+@_execution
+def run(study: str, out: Path | None, **options: Any) -> None:
+    """Run a study file: models, data, defences, attacks and budgets."""
+    _finish(feint.run(study, **_given(options), **_destination(out)))
+
+
+@main.command(cls=_Train)
+@_subject
+@_out
+def train(out: Path | None, **options: Any) -> None:
+    """Harden a model by adversarial training."""
+    folder = feint.train(**_given(options), out=_destination(out)["out"], progress=True)
+    click.echo(f"Weights and report: {folder}")
+
+
+@main.command()
+@click.argument("runs", nargs=-1, required=True, type=Path)
+@click.option(
+    "--out", type=Path, metavar="FILE", help="Default: the run's report.html; for several, comparison.html."
+)
+def report(runs: tuple[Path, ...], out: Path | None) -> None:
+    """Rebuild a run's report, or compare runs."""
+    from feint.report import write_report
+
+    out = out or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
+    if out.exists() and out.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{out} exists and is not a web page; give --out a name that ends in .html")
+    write_report(runs, out)
+    click.echo(f"Report: {out}")
+
+
+@main.command("list")
+@click.argument(
+    "kind", required=False, type=click.Choice(["models", "attacks", "defences"], case_sensitive=False)
+)
+def list_parts(kind: str | None) -> None:
+    """Show names, options and defaults."""
+    from feint.cli.printing import print_parts
+
+    for each in [kind] if kind else ["models", "attacks", "defences"]:
+        print_parts(each)

@@ -1,0 +1,1 @@
+"""From a study to a run folder: jobs, their execution, the store and the summary."""

@@ -1,0 +1,69 @@
+"""What an evaluation returns to Python."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from feint import report
+from feint.core.errors import import_extra
+from feint.core.stats import Estimate
+from feint.core.summary import Result, Spent, Summary
+from feint.runs.gate import worst_result
+from feint.runs.outputs import REPORT_FILE
+
+
+@dataclass(repr=False)
+class Evaluation:
+    summary: Summary
+    folder: Path | None
+    failures: list[str]
+    """Missed gates and inconclusive results; empty when the run passes."""
+
+    @property
+    def results(self) -> list[Result]:
+        """One for each model, data set, defence, attack and budget, in the order given."""
+        return self.summary.results
+
+    @property
+    def metrics(self) -> dict[str, Estimate]:
+        """The worst case per example over the attacks; of several models or budgets, the worst one's."""
+        return worst_result(self.summary).metrics
+
+    @property
+    def cost(self) -> Spent:
+        return sum((result.cost for result in self.results), Spent())
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(warning for result in self.results for warning in result.warnings))
+
+    @property
+    def report(self) -> Path | None:
+        return self.folder and self.folder / REPORT_FILE
+
+    def to_dataframe(self) -> Any:
+        """A pandas row for each result; each metric has columns ``name``, ``name_low`` and ``name_high``."""
+        about = {"task", "model", "data", "defence", "attack", "norm", "eps", "source", "n"}
+        rows = [result.model_dump(include=about) | result.cost.model_dump() for result in self.results]
+        for row, result in zip(rows, self.results, strict=True):
+            for name, estimate in result.metrics.items():
+                row |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
+        return import_extra("pandas", "pandas").DataFrame(rows)
+
+    def to_markdown(self) -> str:
+        header, rows = report.table(self.summary)
+        cells = [["".join(f"\\{c}" if c in "\\|`*_<[" else c for c in cell) for cell in row] for row in rows]
+        return tabulate(cells, header, "github", disable_numparse=True)
+
+    def to_latex(self) -> str:
+        header, rows = report.table(self.summary)
+        return tabulate(rows, header, "latex_booktabs", disable_numparse=True)
+
+    def _repr_html_(self) -> str:
+        return report.table_html(self.summary)
+
+    def __repr__(self) -> str:
+        header, rows = report.table(self.summary)
+        return "\n".join([tabulate(rows, header, disable_numparse=True), "", *report.verdict(self.summary)])

@@ -1,0 +1,48 @@
+"""Which cohorts are still to do."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from feint import training
+from feint.core.dice import derive_seed
+from feint.runs.jobs import Job
+from feint.runs.manifest import subject
+from feint.runs.store import Store
+from feint.runs.workshop import Unit, Workshop
+
+ILLUSTRATED_EXAMPLES = 4
+"""Cohorts carry pictures until this many examples have come before them."""
+
+
+def sample(shop: Workshop, job: Job) -> list[int]:
+    """The positions that a job covers. Samples of different sizes are nested, and the same for every model."""
+    data = shop.data(job.source.model, job.data)
+    positions = set(range(len(data.ids)))
+    for model in {job.source.model, job.victim.model}:
+        if (unseen := training.unseen(shop.specs[model], shop.data(model, job.data))) is not None:
+            positions &= set(unseen)
+    if job.limit is None:
+        return sorted(positions)
+    return sorted(
+        heapq.nsmallest(job.limit, positions, key=lambda p: derive_seed(shop.study.seed, data.ids[p]))
+    )
+
+
+def pending(
+    shops: Sequence[Workshop], jobs: Sequence[Job], cohort_sizes: Mapping[str, int], store: Store
+) -> list[Unit]:
+    samples: dict[object, list[int]] = {}
+    units: defaultdict[tuple[str, tuple[int, ...], bool], list[Job]] = defaultdict(list)
+    for job in jobs:
+        if store.totals(job.key).inconclusive:
+            continue
+        shop, size = shops[job.study], cohort_sizes[subject(job)]
+        if (key := (subject(job), job.victim.model, job.limit)) not in samples:
+            samples[key] = sample(shop, job)
+        ids = shop.data(job.source.model, job.data).ids
+        done = {example for examples, _ in store.cohorts(job.key) for example in examples}
+        for start in range(0, len(samples[key]), size):
+            if left := tuple(p for p in samples[key][start : start + size] if ids[p] not in done):
+                units[subject(job), left, start < ILLUSTRATED_EXAMPLES].append(job)
+    return [Unit(group, list(positions), illustrate) for (_, positions, illustrate), group in units.items()]

@@ -1,0 +1,105 @@
+"""The per-example records of a run. One writer; a cohort's part of a job is stored whole or not at all."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from feint.core.figures import Strip
+from feint.core.summary import Spent
+from feint.core.task import Record
+
+STORE_FILE = "records.sqlite"
+
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS records (
+    job TEXT, example TEXT, position INTEGER, record TEXT, PRIMARY KEY (job, example)
+) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS parts (
+    job TEXT, first INTEGER, examples TEXT, digest TEXT, warnings TEXT, strips TEXT,
+    inconclusive TEXT, seconds REAL, forward INTEGER, backward INTEGER, precision TEXT
+);
+CREATE INDEX IF NOT EXISTS parts_by_job ON parts (job, first);
+"""
+
+
+@dataclass
+class Part:
+    """What one job did to one cohort."""
+
+    job: str
+    examples: list[str]
+    positions: list[int]
+    digest: str
+    records: list[Record]
+    warnings: list[str]
+    strips: list[Strip]
+    inconclusive: str | None
+    spent: Spent
+    precision: str | None
+
+
+@dataclass
+class Totals:
+    """A job's parts taken together."""
+
+    spent: Spent = field(default_factory=Spent)
+    warnings: list[str] = field(default_factory=list)
+    strips: list[Strip] = field(default_factory=list)
+    inconclusive: str | None = None
+    precision: str | None = None
+
+
+class Store:
+    def __init__(self, folder: Path | None) -> None:
+        self._database = sqlite3.connect(folder / STORE_FILE if folder else "")  # "" is a temporary file
+        self._database.executescript(_SCHEMA)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def add(self, part: Part) -> None:
+        strips = [strip.model_dump() for strip in part.strips]
+        texts = json.dumps(part.examples), part.digest, json.dumps(part.warnings), json.dumps(strips)
+        cost = part.spent.seconds, part.spent.forward, part.spent.backward
+        rows = zip(part.examples, part.positions, part.records, strict=not part.inconclusive)
+        with self._database:
+            self._database.execute(
+                "INSERT INTO parts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                (part.job, part.positions[0], *texts, part.inconclusive, *cost, part.precision),
+            )
+            self._database.executemany(
+                "INSERT INTO records VALUES (?, ?, ?, ?)",
+                [
+                    (part.job, json.dumps(example), position, json.dumps(record))
+                    for example, position, record in rows
+                ],
+            )
+
+    def is_empty(self) -> bool:
+        return not self._database.execute("SELECT 1 FROM parts LIMIT 1").fetchone()
+
+    def records(self, job: str) -> Iterator[Record]:
+        query = "SELECT record FROM records WHERE job = ? ORDER BY position"
+        return (json.loads(text) for (text,) in self._database.execute(query, (job,)))
+
+    def cohorts(self, job: str) -> list[tuple[list[str], str]]:
+        """The examples and the data's digest of each stored part."""
+        query = "SELECT examples, digest FROM parts WHERE job = ?"
+        return [(json.loads(examples), digest) for examples, digest in self._database.execute(query, (job,))]
+
+    def totals(self, job: str) -> Totals:
+        totals = Totals()
+        query = "SELECT warnings, strips, inconclusive, precision, seconds, forward, backward FROM parts"
+        for warnings, strips, reason, precision, *cost in self._database.execute(
+            f"{query} WHERE job = ? ORDER BY first", (job,)
+        ):
+            totals.warnings = list(dict.fromkeys(totals.warnings + json.loads(warnings)))
+            totals.strips += map(Strip.model_validate, json.loads(strips))
+            totals.inconclusive, totals.precision = (
+                totals.inconclusive or reason,
+                totals.precision or precision,
+            )
+            totals.spent += Spent(seconds=cost[0], forward=cost[1], backward=cost[2])
+        return totals

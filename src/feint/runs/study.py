@@ -1,0 +1,126 @@
+"""What to evaluate: models, data sets, defences, attacks and budgets."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from feint.core.errors import InputError
+from feint.core.files import read_text
+from feint.core.parts import Number, Settings
+from feint.core.specs import DataSpec, ModelSpec, listed
+from feint.core.threat import Norm
+
+
+class StudyModel(ModelSpec):
+    train: dict[str, Any] | None = None
+    """A training recipe; the model is trained on the study's first data set and then evaluated."""
+
+
+def _each(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def _table(spec: type[Settings], key: str) -> BeforeValidator:
+    def parse(value: Any) -> Any:
+        return (
+            value
+            if isinstance(value, spec)
+            else spec.parse(value if isinstance(value, dict) else {key: value})
+        )
+
+    return BeforeValidator(parse)
+
+
+_Many = BeforeValidator(_each)
+
+
+class Study(Settings):
+    title: str = ""
+    models: Annotated[list[Annotated[StudyModel, _table(StudyModel, "model")]], Field(min_length=1), _Many]
+    data: Annotated[list[Annotated[DataSpec, _table(DataSpec, "path")]], Field(min_length=1), _Many]
+    attacks: Annotated[list[Any], Field(min_length=1), _Many] = ["auto"]  # noqa: RUF012
+    defences: Annotated[list[Any], _Many] = []  # noqa: RUF012
+    eps: Annotated[list[Number], BeforeValidator(listed)] = []  # noqa: RUF012
+    norm: Annotated[Norm, BeforeValidator(lambda name: str(name).lower())] | None = None
+    task: str | None = None
+    limit: PositiveInt | None = None
+    attack_limit: PositiveInt | None = None
+    transfer_limit: PositiveInt | None = None
+    transfer: bool | list[str] = False
+    """Try each model's examples, or those of the models named, on the others."""
+    seed: int = 0
+    quantize: bool = False
+    save_images: bool = False
+    fail_under: Number | None = None
+    fail_over: Number | None = None
+    device: str | None = None
+    precision: Literal["auto", "fp32"] = "auto"
+    batch_size: PositiveInt | None = None
+    workers: PositiveInt | None = None
+    ray: str | None = None
+    folder: Path = Path()
+    """Where relative paths start."""
+
+    @property
+    def on_grid(self) -> bool:
+        return self.quantize or self.save_images
+
+    def locate(self, path: Path | str) -> Path:
+        return Path(os.path.normpath(self.folder / Path(path).expanduser()))
+
+    def locate_code(self, name: Any) -> Any:
+        """A name with the file in it, if it has one, located."""
+        if isinstance(name, str) and ".py:" in name:
+            file, _, rest = name.partition(".py:")
+            return f"{self.locate(file + '.py')}:{rest}"
+        return name
+
+    def model_spec(self, model: StudyModel) -> ModelSpec:
+        named = self.locate_code(model.model)
+        if isinstance(named, str | Path) and (
+            str(named).lower().endswith(".onnx") or (self.locate(named) / "summary.json").is_file()
+        ):
+            named = str(self.locate(named))
+        paths = {
+            key: self.locate(value) for key, value in model if key != "model" and isinstance(value, Path)
+        }
+        fields = {key: value for key, value in model if key != "train"}
+        return ModelSpec.model_construct(**fields | paths | {"model": named, "name": model.label})
+
+    def data_spec(self, data: DataSpec) -> DataSpec:
+        if not isinstance(data.path, str | Path):
+            return data
+        path = self.locate(data.path)
+        if not path.exists():
+            raise InputError(f"there is no data at {path}")
+        if path.name == "images" and (path.parent / "examples.csv").exists():
+            saved = sorted(path.iterdir())
+            if len(saved) != 1:
+                raise InputError(f"{path} holds the images of {len(saved)} results; name one of its folders")
+            path = saved[0]
+        return data.model_copy(update={"path": path, "labels": data.labels and self.locate(data.labels)})
+
+
+_SINGULAR = {
+    "model": "models",
+    "attack": "attacks",
+    "defence": "defences",
+    "defense": "defences",
+    "defenses": "defences",
+}
+
+
+def parse_study(options: Mapping[str, Any], where: str = "") -> Study:
+    return Study.parse({_SINGULAR.get(key.lower(), key): value for key, value in options.items()}, where)
+
+
+def read_study(path: Path, **overrides: Any) -> Study:
+    try:
+        options = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from error
+    return parse_study({"title": path.stem, "folder": path.parent} | options | overrides, where=str(path))
