@@ -94,7 +94,8 @@ class Lesson(ABC):
     """One way to train. ``feint/<task>/lesson.py`` has ``lesson(task, model, data, recipe) -> Lesson``.
 
     `model` is the trainer's own float32 copy on the training device, and `data` the training split. The
-    global random generators are seeded while a lesson is built and anew for each batch.
+    global random generators are seeded while a lesson is built and anew for each batch. The module may
+    also have ``load_for(spec, data)``, which loads a named model fitted to the data it will train on.
     """
 
     learner: nn.Module
@@ -116,6 +117,14 @@ class Lesson(ABC):
     def attack(self, choice: Choice) -> Attack:
         """The attack that a user's words mean in training. Raise `InputError` for one that cannot serve."""
         return self.task.attacks.create(choice)
+
+    def haste(self) -> Mapping[nn.Parameter, float]:
+        """Factors on the learning rate, for weights that should move faster or slower than the rest."""
+        return {}
+
+    def rehearse(self, batch: Batch) -> None:
+        """Tune the engine, once, on the starting weights. The update then follows its precision."""
+        self.examples(batch)
 
     @abstractmethod
     def examples(self, batch: Batch) -> Any:

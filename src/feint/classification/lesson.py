@@ -1,0 +1,237 @@
+"""Training a classifier: the Madry and TRADES losses, on examples from the attacks that evaluation uses."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from feint.classification import verdicts
+from feint.classification.attacks import ClassifierAttack, Problem
+from feint.classification.attacks.gradient import Ifgsm, Mim, Pgd
+from feint.classification.data import Examples
+from feint.classification.labels import match_classes
+from feint.classification.layouts import open_images
+from feint.classification.loading import _resize_head, load_classifier
+from feint.classification.models import Classifier
+from feint.classification.objectives import Misclassify
+from feint.classification.sources import UNLABELLED
+from feint.core.dice import Dice
+from feint.core.errors import InputError
+from feint.core.lesson import Batch, Lesson, Recipe
+from feint.core.objective import Objective
+from feint.core.parts import Choice
+from feint.core.search import Found, search
+from feint.core.specs import DataSpec, ModelSpec
+from feint.core.steps import Steepest, StepRule, constant
+from feint.core.task import Attack, Cohort, Task
+
+FASTEST_RATE = 3e-3
+_CHEAPER = {"cw": {"rounds": 1, "steps": 20}, "apgd": {"steps": 10}}  # evaluation's defaults take hundreds
+
+
+class FastFgsm(ClassifierAttack):
+    """One long step from a random start (Wong et al. 2020, arXiv:2001.03994); plain FGSM overfits at once."""
+
+    name = "fgsm"
+
+    def run(self, problem: Problem) -> Found:
+        rule = Steepest(constant(1.25 * problem.threat.eps))
+        start = problem.random_start()
+        return problem.search(
+            problem.objective("ce"), rule, steps=1, start=start, keep="last", stop_early=self.stop_early
+        )
+
+
+_PLAIN = (FastFgsm, Ifgsm, Pgd, Mim)  # these raise any loss they are given, and return their last point
+
+
+@dataclass
+class _Diverge(Objective):
+    """TRADES's inner loss: the KL divergence from the clean answer."""
+
+    scores: Tensor
+
+    def loss(self, output: Tensor, inputs: Tensor) -> Tensor:
+        return _divergence(self.scores, output)
+
+
+def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:
+    logs = attacked.log_softmax(dim=1), clean.log_softmax(dim=1)
+    return F.kl_div(*logs, reduction="none", log_target=True).sum(dim=1)
+
+
+@dataclass
+class _Practice(Problem):
+    """A problem for the plain attacks whose last point goes unjudged: the update is about to run it."""
+
+    diverge: bool = False
+
+    def search(self, objective: Misclassify, rule: StepRule, **options: Any) -> Found:
+        goal = _Diverge(self.scores) if self.diverge else objective
+        if self.diverge and options.get("start") is None:  # the divergence is flat at the clean image
+            options["start"] = self.random_start()
+        return search(self.engine, self.clean, self.threat, goal, rule, judge_last=False, **options)
+
+
+class ClassifierLesson(Lesson):
+    losses = ("madry", "trades")
+    model: Classifier
+    data: Examples
+
+    def __init__(self, task: Task, model: Classifier, data: Examples, recipe: Recipe) -> None:
+        super().__init__(task, model, data, recipe)
+        if not isinstance(model.network, nn.Module) or type(model.network).__module__.startswith(
+            "feint.core"
+        ):
+            raise InputError("only a torch.nn.Module can be trained, not a function or an ONNX file")
+        if data.load([0])[1][0] == UNLABELLED:
+            raise InputError("training needs labels: use class folders, a CSV of file and label, or --labels")
+        self.learner, self.head = model.network, _head(model)
+        if (
+            self.head is not None and not self.head.weight.any()
+        ):  # it would hide every gradient from the attack
+            nn.init.normal_(self.head.weight, std=0.01)
+        # Large networks are nearly always fine-tuned and need small steps; small ones bear large steps.
+        self.rate = min((sum(weight.numel() for weight in model.parameters()) + 1) ** -0.5, FASTEST_RATE)
+        side = max(model.framing.size if model.framing else data.shape[1:])
+        count = min(len(data.ids), recipe.limit or len(data.ids))
+        sgd = recipe.optimizer == "sgd"
+        self.defaults = {
+            "attacks": ["pgd"],
+            "epochs": 10,
+            "batch_size": min(128 if side <= 64 else 64, 32 if count < 10_000 else 128),
+            "optimizer": "adamw",
+            "lr": float(f"{min(self.rate * 100, 0.1) if sgd else self.rate:.1e}"),
+            "weight_decay": 5e-4 if sgd else 0.05,
+            "ramp": 0.3,
+        }
+
+    def haste(self) -> Mapping[nn.Parameter, float]:
+        """A head is often new, and then has furthest to go."""
+        factor = min(FASTEST_RATE / self.rate, 10)
+        return {} if self.head is None else dict.fromkeys(self.head.parameters(), factor)
+
+    def attack(self, choice: Choice) -> Attack:
+        attack = self.task.attacks.create(choice)
+        given = attack.model_dump(exclude_unset=True)
+        kind = FastFgsm if attack.name == "fgsm" else type(attack)
+        return kind.parse(_CHEAPER.get(attack.name, {}) | given)
+
+    def examiner(self, attacks: Sequence[Attack]) -> Attack:
+        first = super().examiner(attacks)
+        return first if first.name == "none" else Pgd(eps=first.eps, norm=first.norm or _only(first.norms))
+
+    def sturdier(self, attack: Attack) -> Attack | None:
+        single = isinstance(attack, _PLAIN) and getattr(attack, "steps", 1) == 1
+        return Pgd(steps=4) if single else None
+
+    def described(self) -> dict[str, Any]:
+        names = self.data.class_names
+        return {"classes": [names[i] for i in range(len(names))] if len(names) == self.data.outputs else None}
+
+    def rehearse(self, batch: Batch) -> None:
+        cohort = batch.cohort
+        self.engine = verdicts.Batch(cohort.engine, *self._load(cohort), cohort.dice, cohort.seed).engine
+        self.gives_probabilities = self.engine is not cohort.engine
+        if self.engine.fault and batch.attack.name != "none":
+            raise InputError(f"this model cannot be attacked, so it cannot be hardened: {self.engine.fault}")
+
+    def examples(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The clean images, their labels, and attacked versions of the last of them."""
+        clean, labels = self._load(batch.cohort)
+        dice = batch.cohort.dice
+        if self.recipe.augment != "none":
+            clean = augment(clean, dice, flip=self.recipe.augment == "crop-flip")
+        if batch.clean == len(clean):
+            return clean, labels, clean[:0]
+        rows = slice(batch.clean, None)
+        return clean, labels, self._attacked(batch, clean[rows], labels[rows], dice.take(rows))
+
+    def _attacked(self, batch: Batch, clean: Tensor, labels: Tensor, dice: Dice) -> Tensor:
+        assert isinstance(batch.attack, ClassifierAttack)
+        attack, trades = batch.attack.for_transfer(), self.recipe.loss == "trades"
+        plain = isinstance(attack, _PLAIN) and attack.target is None
+        scores = self.engine.fast(clean) if trades or not plain else clean.new_empty(len(clean), 0)
+        given = self.engine, clean, labels, scores, batch.threat, dice, attack.targets(scores, labels, dice)
+        found = attack.run(_Practice(*given, diverge=trades) if plain else Problem(*given, batch.cohort.seed))
+        images = found if isinstance(found, Tensor) else found.inputs
+        return images if plain else batch.threat.project(clean, images.detach())
+
+    def loss(self, examples: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        clean, labels, attacked = examples
+        count, kept = len(clean), len(clean) - len(attacked)
+        trades = self.recipe.loss == "trades"
+        # One pass for both kinds, so that batch norms see the mixture that their running statistics record.
+        scores = self.model(torch.cat([clean if trades else clean[:kept], attacked])).float()
+        if self.gives_probabilities:
+            scores = scores.clamp_min(1e-37).log()
+        loss = F.cross_entropy(scores[:count], labels)
+        if trades:
+            loss = loss + self.recipe.beta * _divergence(scores[kept:count], scores[count:]).sum() / count
+        return loss
+
+    def _load(self, cohort: Cohort) -> tuple[Tensor, Tensor]:
+        images, labels = self.data.load(cohort.positions)
+        if len({image.shape for image in images}) > 1:
+            if (framing := self.model.framing) is None:
+                raise InputError("the training images differ in size; give --size")
+            images = [i if i.shape[1:] == framing.size else framing.batch(i[None])[0] for i in images]
+        return torch.stack(images).to(cohort.device), labels.to(cohort.device)
+
+
+lesson = ClassifierLesson
+
+
+def _only(norms: Sequence[Any]) -> Any:
+    return norms[0] if len(norms) == 1 else None
+
+
+def augment(images: Tensor, dice: Dice, *, flip: bool) -> Tensor:
+    """Shift each image by up to an eighth of its side, on black, and mirror half of them."""
+    count, channels, height, width = images.shape
+    reach = min(height, width) // 8
+    span, draws = 2 * reach + 1, dice.child("augment").seeds[:, None]  # a seed is itself a random number
+    rows = draws % span + torch.arange(height, device=images.device)
+    columns = draws // span % span + torch.arange(width, device=images.device)
+    if flip:
+        columns = torch.where(draws // span**2 % 2 == 1, columns.flip(1), columns)
+    places = rows[:, :, None] * (width + 2 * reach) + columns[:, None]
+    padded = F.pad(images, [reach] * 4).flatten(2)
+    return padded.gather(2, places.view(count, 1, -1).expand(-1, channels, -1)).view_as(images)
+
+
+def load_for(spec: ModelSpec, data: DataSpec) -> Classifier:
+    """A named model, with a new head unless its own has the data's classes."""
+    if spec.classes is not None and spec.weights is None:
+        return load_classifier(spec)
+    images = open_images(data, training=True)
+    names = images.names or [str(label) for label in range(max(getattr(images, "labels", [-1])) + 1)]
+    if len(names) < 2:
+        return load_classifier(spec)
+    numbered = set(names) == set(map(str, range(len(names))))
+    names = sorted(names, key=int) if numbered else list(names)
+    try:
+        model = load_classifier(spec)
+    except InputError:  # it has no head, or the weights have one for these classes
+        return load_classifier(spec.model_copy(update={"classes": spec.classes or names}))
+    head = _head(model)
+    outputs = len(model.classes) if model.classes else head.out_features if head else 0
+    try:
+        match_classes(names, model.classes, outputs, ordered=images.ordered)
+        if not numbered or outputs == len(names):
+            return model
+    except InputError:
+        pass
+    if reset := getattr(model.network, "reset_classifier", None):
+        reset(len(names))
+    else:
+        _resize_head(model.network, len(names))  # type: ignore[arg-type]
+    model.classes = names
+    return model
+
+
+def _head(model: Classifier) -> nn.Linear | None:
+    return next((layer for layer in reversed(list(model.modules())) if isinstance(layer, nn.Linear)), None)
