@@ -1,33 +1,64 @@
 """Tracking as a task."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from feint.core.parts import Registry
-from feint.core.specs import DataSpec
-from feint.core.task import Attack, Task
-
-
-def _unfinished(*args: Any, **options: Any) -> Any:
-    raise NotImplementedError("tracking is not built yet")
+from feint.core.figures import Figure
+from feint.core.specs import DataSpec, ModelSpec
+from feint.core.stats import Estimate
+from feint.core.task import Cohort, Defence, Finished, Record, Task
+from feint.tracking import records as scoring
+from feint.tracking.attacks import ATTACKS
+from feint.tracking.attacks.rtaa import RtaaDefence
+from feint.tracking.data import Clips, is_tracking_data, open_clips
+from feint.tracking.export import write_results
+from feint.tracking.figures import figures
+from feint.tracking.models import MODELS, is_tracker, load_tracker
+from feint.tracking.tracker import Tracker
+from feint.tracking.trial import SequenceTrial
 
 
 class Tracking(Task):
     name = "tracking"
-    models: ClassVar = dict.fromkeys(("transt", "mixformer", "vittrack", "nanotrack", "correlation"), "")
-    attacks = Registry("attack", Attack)
-    metrics: ClassVar = {}
+    models = MODELS
+    attacks = ATTACKS
+    defences = (RtaaDefence,)
+    metrics = scoring.METRICS
     default_eps: ClassVar = {"linf": 10 / 255}
 
     def claims_model(self, model: object) -> bool:
-        return all(callable(getattr(model, method, None)) for method in ("init", "update"))
+        return is_tracker(model)
 
     def claims_data(self, spec: DataSpec) -> bool:
-        return spec.box is not None or (
-            isinstance(spec.path, str | Path) and any(Path(spec.path).glob("*/groundtruth*.txt"))
-        )
+        return is_tracking_data(spec)
 
-    load_model = open_data = defend = trial = summarise = score = figures = _unfinished
+    def load_model(self, spec: ModelSpec) -> Tracker:
+        return load_tracker(spec)
+
+    def open_data(self, spec: DataSpec, model: Tracker, *, training: bool = False) -> Clips:
+        return open_clips(spec, training=training)
+
+    def defend(self, model: Tracker, defence: Defence) -> Tracker:
+        return model.defended(defence)
+
+    def trial(self, cohort: Cohort) -> SequenceTrial:
+        return SequenceTrial(cohort)
+
+    def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
+        return scoring.summarise(records)
+
+    def score(self, record: Record) -> float:
+        return scoring.score(record)
+
+    def caveats(self, records: Sequence[Record]) -> list[str]:
+        return scoring.caveats(records)
+
+    def figures(self, finished: Sequence[Finished]) -> list[Figure]:
+        return figures(finished)
+
+    def export(self, records: Sequence[Record], folder: Path) -> None:
+        write_results(records, folder)
 
 
 TASK = Tracking()

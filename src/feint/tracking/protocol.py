@@ -1,0 +1,85 @@
+"""Running a tracker through a clip, in one pass or with VOT's resets, while something meddles with the frames."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from feint.core.dice import seeded
+from feint.core.precision import full_float32
+from feint.core.task import Cohort
+from feint.tracking import vot
+from feint.tracking.boxes import Box
+from feint.tracking.clips import Clip
+from feint.tracking.frames import Frame
+from feint.tracking.tracker import Tracker
+from feint.tracking.vot import Entry, Mark
+
+
+class Meddler:
+    """Says what the tracker is shown for each frame. This one changes nothing."""
+
+    def starting(self, index: int, frame: Frame, box: Box) -> Frame:
+        return self.skipped(index, frame)
+
+    def tracking(self, index: int, frame: Frame, state: Any) -> Frame:
+        return self.skipped(index, frame)
+
+    def skipped(self, index: int, frame: Frame) -> Frame:
+        return frame
+
+
+@dataclass
+class Track:
+    entries: list[Entry] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+    """The tracker's own time for each frame."""
+    frame_size: tuple[int, int] = (0, 0)
+
+
+@torch.no_grad()
+def start(tracker: Tracker, frame: Frame, box: Box) -> Any:
+    with full_float32():
+        return tracker.start(tracker.shown(frame), box)
+
+
+@torch.no_grad()
+def step(tracker: Tracker, state: Any, frame: Frame) -> tuple[Box, Any]:
+    with full_float32():
+        box, state = tracker.step(state, tracker.shown(frame))
+    return Box(*map(float, box)), state
+
+
+def follow(tracker: Tracker, clip: Clip, cohort: Cohort, meddler: Meddler, track: Track) -> Iterator[Frame]:
+    """Fill `track` from the unmodified tracker in float32, yielding each frame as it was shown."""
+    state, restart = None, 0
+    for index, frame in enumerate(clip.frames(cohort.device)):
+        track.frame_size = frame.size
+        truth = clip.box(index) if index == 0 or clip.resets else None
+        entry: Entry = Mark.SKIPPED
+        if state is not None:
+            frame = meddler.tracking(index, frame, state)
+        elif index >= restart and truth is not None:
+            frame, entry = meddler.starting(index, frame, truth), Mark.STARTED
+        else:
+            frame = meddler.skipped(index, frame)
+        began = perf_counter()
+        # A random tracker draws anew here, unseen by the attacker, and alike whenever these frames are replayed.
+        with seeded(cohort.seed, clip.name, index):
+            if state is not None:
+                entry, state = step(tracker, state, frame)
+            elif entry is Mark.STARTED and truth is not None:
+                state, entry = start(tracker, frame, truth), entry if clip.resets else truth
+        cohort.engine.cost.forward += entry is not Mark.SKIPPED
+        track.seconds.append(perf_counter() - began)
+        if (
+            clip.resets
+            and truth
+            and isinstance(entry, Box)
+            and not vot.overlap(entry, clip.regions[index], frame.size)
+        ):
+            entry, state, restart = Mark.FAILED, None, index + vot.RESTART_AFTER
+        track.entries.append(entry)
+        yield frame

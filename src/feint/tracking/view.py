@@ -1,0 +1,156 @@
+"""One frame as an attack sees it."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from feint.core.dice import Dice
+from feint.core.engine import Engine
+from feint.core.errors import Inconclusive
+from feint.core.objective import Objective
+from feint.core.search import Found, search
+from feint.core.steps import StepRule
+from feint.core.threat import Threat
+from feint.tracking.boxes import Box
+from feint.tracking.frames import Frame, Window
+from feint.tracking.tracker import CropTracker, Tracker
+
+
+@dataclass
+class Attacker:
+    """What lasts for a whole sequence."""
+
+    tracker: Tracker
+    engine: Engine
+    threat: Threat
+    dice: Dice
+    on_crop: bool = False
+    notes: dict[str, Any] = field(default_factory=dict)
+    previous: Tensor | None = None
+    queries: int = 0
+    searches: int = 0
+    blind: int = 0
+    """How many of the gradient searches had no gradient at any step."""
+
+
+@dataclass
+class View:
+    """The pixels that may change in one frame, and the ways to try them on the tracker.
+
+    They are the tracker's window or, if it has none, the whole frame. Nothing here knows the ground truth.
+    """
+
+    attacker: Attacker
+    frame: Frame
+    index: int
+    """The frame's number in the sequence, from 0."""
+    state: Any = None
+    """The tracker's state before this frame; None when it is about to start."""
+    unattacked: Box | None = None
+    """Where the tracker puts the target in this frame when nothing is attacked."""
+
+    @property
+    def tracker(self) -> CropTracker:
+        """The tracker, for attacks that need more than its boxes."""
+        if not isinstance(self.attacker.tracker, CropTracker):
+            raise Inconclusive("no usable gradient: the tracker gives only boxes")
+        return self.attacker.tracker
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """For the attack to keep things in from frame to frame."""
+        return self.attacker.notes
+
+    @property
+    def dice(self) -> Dice:
+        return self.attacker.dice.child(self.index)
+
+    @cached_property
+    def window(self) -> Window:
+        if self.state is None:
+            assert self.unattacked is not None
+            return self.tracker.template_window(self.frame, self.unattacked)
+        return self.tracker.search_window(self.state, self.frame)
+
+    @property
+    def whole(self) -> bool:
+        """Whether the pixels are the whole frame, because the tracker does not say where it looks."""
+        return not isinstance(self.attacker.tracker, CropTracker)
+
+    @property
+    def size(self) -> int:
+        """The side of the crop that the network takes."""
+        return self.tracker.template_size if self.state is None else self.tracker.search_size
+
+    @cached_property
+    def clean(self) -> Tensor:
+        """(1, 3, h, w) in [0, 1]."""
+        if self.whole:
+            if self.attacker.on_crop:
+                raise Inconclusive("where=crop needs a CropTracker; this tracker keeps its crops to itself")
+            return self.frame.image()[None]
+        # From twice the crop's size on, no pixel feeds two of the crop's, so the crop's own grid loses nothing.
+        if self.attacker.on_crop or self.window.side >= 2 * self.size:
+            return self.frame.crop(self.window, self.size)
+        return self.frame.region(self.window)
+
+    @cached_property
+    def threat(self) -> Threat:
+        """The budget. The padding outside the frame is not the attacker's to change."""
+        if self.whole or self.attacker.on_crop:
+            return self.attacker.threat
+        return replace(self.attacker.threat, mask=self.frame.covers(self.window, self.clean.shape[-1]))
+
+    def carried(self, share: float = 1) -> Tensor:
+        """`clean` plus a share of the previous frame's change, stretched to this window."""
+        change = self.attacker.previous
+        if change is None:
+            return self.clean
+        if change.shape != self.clean.shape:
+            change = F.interpolate(change, self.clean.shape[2:], mode="nearest-exact")
+        return self.threat.confine(self.clean, self.clean.add(change, alpha=share))
+
+    def crop(self, pixels: Tensor) -> Tensor:
+        """The network's input for some pixels: the tracker's own crop, less its rounding, with a gradient."""
+        return _resized(pixels, self.size)
+
+    @cached_property
+    def engine(self) -> Engine:
+        """Maps pixels to the tracker's `Candidates`."""
+        state, crop = self.state, partial(_resized, size=self.size)
+        engine = self.attacker.engine.calling(lambda network, pixels: network(crop(pixels), state))
+        engine.tune(self.clean)
+        return engine
+
+    def search(self, objective: Objective, rule: StepRule, steps: int, **options: Any) -> Found:
+        """Run the gradient loop on these pixels; the options are those of `feint.core.search.search`."""
+        found = search(self.engine, self.clean, self.threat, objective, rule, steps=steps, **options)
+        self.attacker.searches += 1
+        self.attacker.blind += int(found.blind.all())
+        return found
+
+    def peek(self, pixels: Tensor) -> Tensor:
+        """The box that each of a batch of pixels would give, (B, 4) on the CPU. The tracker does not advance."""
+        self.attacker.queries += len(pixels)
+        if self.whole:
+            tracker = self.attacker.tracker
+            boxes = [tracker.peek(self.state, tracker.shown(self.applied(each[None]))) for each in pixels]
+            self.attacker.engine.cost.forward += len(pixels)
+        else:
+            boxes = self.tracker.locate(self.state, self.window, self.engine.fast(pixels))
+        return torch.tensor(boxes, dtype=torch.float32)
+
+    def applied(self, pixels: Tensor, frame: Frame | None = None) -> Frame:
+        """The frame with these pixels in it."""
+        frame = frame or self.frame
+        if self.attacker.on_crop:
+            return replace(frame, crops={self.window: pixels})
+        return frame.edited(frame.box if self.whole else self.window.box, (pixels - self.clean)[0])
+
+
+def _resized(pixels: Tensor, size: int) -> Tensor:
+    return pixels if pixels.shape[-1] == size else F.interpolate(pixels, size, mode="bilinear")
