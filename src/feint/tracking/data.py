@@ -58,9 +58,8 @@ class Clips(Data):
                 {k: v.tolist() for k, v in clip.flags.items()},
                 clip.attributes,
             )
-            state.update(
-                repr(labels) + digest([clip.source] if isinstance(clip.source, Path) else clip.source)
-            )
+            pixels = digest([clip.source] if isinstance(clip.source, Path) else clip.source)
+            state.update(repr((labels, pixels)).encode())
         return state.hexdigest()
 
 
