@@ -24,7 +24,6 @@ from feint.core.threat import LEVELS
 from feint.report import write_report
 from feint.runs.evaluation import Evaluation
 from feint.runs.gate import failures
-from feint.runs.jobs import threats_of
 from feint.runs.outputs import REPORT_FILE
 from feint.runs.runner import run_studies
 from feint.runs.study import Study, parse_study, read_study
@@ -74,7 +73,7 @@ def attack(
         {"models": spec, "data": "tensors", "eps": [] if eps is None else [eps], "norm": norm} | shared
     )
     chosen = ATTACKS.create(attack, **options)
-    (threat,) = threats_of(chosen, study, tasks.get_task("classification"))
+    (threat,) = tasks.get_task("classification").threats(chosen, study.norm, study.eps)
 
     with seeded(study.seed), torch.inference_mode(False):
         classifier = tasks.load(training.trained_spec(ModelSpec.parse(spec)), task="classification")[1]
@@ -196,10 +195,11 @@ def train(
     study = Study.parse({"models": [models], "data": [sets]})
     recipe = Recipe.parse(options | ({} if attack is None else {"attacks": attack}))
     folder = Path(out)
-    training.train(
+    leads = training.train(
         ModelSpec.parse(models), study.data_spec(study.data[0]), recipe, folder, task=task, progress=progress
     )
-    write_report([folder], folder / REPORT_FILE)
+    if leads:  # under DDP only the first process writes
+        write_report([folder], folder / REPORT_FILE)
     return folder
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from feint.classification.archives import write_archive
@@ -74,7 +75,10 @@ class Examples(Data):
         return [image for image, _ in items], torch.tensor(labels)
 
     def digest(self, positions: Sequence[int]) -> str:
-        return self.images.digest(positions)
+        return xxhash.xxh3_64_hexdigest("".join(self.digests(positions)).encode())
+
+    def digests(self, positions: Sequence[int]) -> list[str]:
+        return self.images.digests(positions)
 
     def class_name(self, output: int) -> str:
         return self.class_names.get(output, str(output)).partition(",")[0]

@@ -9,6 +9,7 @@ from torch import nn
 from feint.classification.labels import imagenet_classes, read_classes
 from feint.classification.models import Classifier, Framing
 from feint.core.errors import InputError, import_extra, unknown
+from feint.core.parts import Settings
 from feint.core.specs import IMAGENET, ModelSpec
 from feint.core.weights import load_weights, read_weights
 
@@ -29,10 +30,18 @@ MODELS = {
 _NEEDS_NORMALISING = ("timm.models.", "torchvision.models.", "transformers.models.")
 
 
+class _Options(Settings):
+    pretrained: bool = True
+    """False starts from random weights, for training from scratch."""
+
+
+def _pretrained(spec: ModelSpec) -> bool:
+    return _Options.parse(spec.options).pretrained
+
+
 def load_classifier(spec: ModelSpec) -> Classifier:
     """For a named model, `spec.classes` and `spec.size` also set the head's width and the input size."""
-    for option in spec.options:
-        raise InputError(f"a classifier has no model option '{option}'")
+    _Options.parse(spec.options, "--model-option")
     classes = read_classes(spec.classes) if isinstance(spec.classes, Path) else spec.classes
     if isinstance(spec.model, str):
         source, colon, name = spec.model.partition(":")
@@ -65,7 +74,7 @@ def _users(spec: ModelSpec) -> Classifier:
         raise InputError(f"a classifier must be a torch.nn.Module, not {type(spec.model).__name__}")
     if type(spec.model).__module__.startswith(_NEEDS_NORMALISING) and spec.normalize is None:
         raise InputError(
-            f"{type(spec.model).__name__} is a bare network, and those usually expect normalised input; state "
+            f"{type(spec.model).__name__} is a bare network, which usually expects normalised input; state "
             "normalize='imagenet' (--normalize imagenet), a mean and std, or False if it takes [0, 1] images"
         )
     return Classifier(spec.model)
@@ -99,7 +108,10 @@ def _timm(name: str, spec: ModelSpec, classes: Sequence[str] | None) -> Classifi
         timm.is_model(name) and name in timm.list_pretrained(f"{name}*") + timm.list_models()
     ):
         raise unknown("timm model", name, timm.list_pretrained() + timm.list_models())
-    options = {"pretrained": spec.weights is None, "num_classes": classes and len(classes)}
+    options = {
+        "pretrained": spec.weights is None and _pretrained(spec),
+        "num_classes": classes and len(classes),
+    }
     # Only architectures with a fixed input size take the option.
     if spec.size and getattr(timm.models.get_pretrained_cfg(name), "fixed_input_size", False):
         options["img_size"] = spec.size
@@ -125,9 +137,9 @@ def _torchvision(name: str, spec: ModelSpec, classes: Sequence[str] | None) -> C
         raise unknown(f"weights for {architecture}:", version, versions)
     count = len(classes or weights.meta["categories"])
     try:
-        if spec.weights is None:
+        if spec.weights is None and _pretrained(spec):
             network = models.get_model(architecture, weights=weights)
-            _resize_head(network, count)
+            resize_head(network, count)
         else:
             network = models.get_model(architecture, num_classes=count)
     except OSError as error:
@@ -141,7 +153,7 @@ def _torchvision(name: str, spec: ModelSpec, classes: Sequence[str] | None) -> C
     )
 
 
-def _resize_head(network: nn.Module, count: int) -> None:
+def resize_head(network: nn.Module, count: int) -> None:
     name, head = [(name, m) for name, m in network.named_modules() if isinstance(m, nn.Linear)][-1]
     if head.out_features != count:
         network.set_submodule(name, nn.Linear(head.in_features, count))
@@ -161,7 +173,9 @@ def _transformers(name: str, spec: ModelSpec, classes: Sequence[str] | None) -> 
         raise _unavailable(spec, error) from error
     finally:
         transformers.logging.set_verbosity(verbosity)
-    if loading["missing_keys"] and not classes and spec.weights is None:
+    if not _pretrained(spec):
+        network = type(network)(network.config)
+    elif loading["missing_keys"] and not classes and spec.weights is None:
         raise InputError(f"'{spec.model}' has no trained classification head; train one with `feint train`")
 
     size = dict(processor.size)
@@ -188,14 +202,15 @@ def _any_size(
 
 
 def _fan(name: str, spec: ModelSpec, classes: Sequence[str] | None) -> Classifier:
-    if spec.weights is None:
-        raise InputError(f"'{name}' needs --weights: its authors' checkpoint, or a run of `feint train`")
     from feint.classification.fan import create_fan, official_keys
 
-    weights = official_keys(read_weights(spec.weights))
+    if spec.weights is None and _pretrained(spec):
+        raise InputError(f"'{name}' needs --weights: its authors' checkpoint, or a run of `feint train`")
+    weights = official_keys(read_weights(spec.weights)) if spec.weights else {}
     count = len(weights.get("head.bias", range(1000)))
     network = create_fan(name, count)
-    load_weights(network, weights, spec.weights)
+    if weights:
+        load_weights(network, weights, spec.weights)
     if classes:
-        _resize_head(network, len(classes))
+        resize_head(network, len(classes))
     return Classifier(network, IMAGENET, Framing((224, 224)), imagenet_classes(count))

@@ -36,11 +36,11 @@ class Images(ABC):
     def read(self, positions: Sequence[int]) -> list[Item]:
         """Photos, or (C, H, W) tensors in [0, 1], with their labels."""
 
-    def digest(self, positions: Sequence[int]) -> str:
-        state = xxhash.xxh3_64()
-        for image, label in self.read(positions):
-            state.update(np.asarray(image).tobytes() + str(label).encode())
-        return state.hexdigest()
+    def digests(self, positions: Sequence[int]) -> list[str]:
+        items = self.read(positions)
+        return [
+            xxhash.xxh3_64_hexdigest(np.asarray(image).tobytes(), seed=label + 1) for image, label in items
+        ]
 
 
 class Photos(Images):
@@ -62,11 +62,10 @@ class Photos(Images):
     def read(self, positions: Sequence[int]) -> list[Item]:
         return [(open_image(self.root / self.ids[position]), self.labels[position]) for position in positions]
 
-    def digest(self, positions: Sequence[int]) -> str:
-        labels = [self.names[self.labels[position]] for position in positions] if self.names else []
-        return xxhash.xxh3_64_hexdigest(
-            (digest(self.root / self.ids[p] for p in positions) + repr(labels)).encode()
-        )
+    def digests(self, positions: Sequence[int]) -> list[str]:
+        labels = [self.names[self.labels[position]] if self.names else "" for position in positions]
+        files = [digest([self.root / self.ids[position]]) for position in positions]
+        return [xxhash.xxh3_64_hexdigest(ascii(pair).encode()) for pair in zip(files, labels, strict=True)]
 
 
 class Arrays(Images):

@@ -86,7 +86,7 @@ class Batch:
             self.dice,
             targets,
             self.seed,
-            self.notes,
+            notes=self.notes,
         )
         if attack.finds_distance:
             return self._within_budget(attack, problem)

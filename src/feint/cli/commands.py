@@ -30,7 +30,7 @@ class _Feint(click.Group):
         except KeyboardInterrupt:
             message, status = "stopped; what was finished is kept, and the same command resumes", 130
         click.echo(f"error: {message}", err=True)
-        ctx.exit(status)
+        sys.exit(status)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["command"] = shlex.join(["feint", *args])

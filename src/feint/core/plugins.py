@@ -12,6 +12,7 @@ import xxhash
 
 from feint.core.errors import InputError, unknown
 
+_PREFIX = "feint_user_"
 REFERENCE = re.compile(r"(?P<module>.+?\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_]\w*)")
 
 
@@ -27,10 +28,15 @@ def resolve(reference: str) -> Any:
     return getattr(module, name)
 
 
+def loaded_modules() -> list[ModuleType]:
+    """The users' files read so far. No other process can import them by name."""
+    return [module for name, module in sys.modules.items() if name.startswith(_PREFIX)]
+
+
 def _import_file(path: Path) -> ModuleType:
     path = path.resolve()
     # The content is part of the name, so that an edited file is read again.
-    name = f"feint_user_{xxhash.xxh3_64_hexdigest(bytes(path) + path.read_bytes())}"
+    name = f"{_PREFIX}{xxhash.xxh3_64_hexdigest(bytes(path) + path.read_bytes())}"
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader

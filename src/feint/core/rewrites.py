@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from feint.core.dice import seeded
 
 
 def rewrite_layers(network: nn.Module, exercise: Callable[[nn.Module], Any]) -> None:
@@ -40,17 +43,33 @@ def _fold_batch_norms(network: nn.Module, exercise: Callable[[nn.Module], Any]) 
 
     convolutions = [module for module in network.modules() if type(module) is nn.Conv2d]
     hooks = [module.register_forward_hook(note) for module in (*convolutions, *norms)]
-    with torch.no_grad():
-        exercise(network)
+
+    def outputs() -> list[Tensor]:
+        with torch.no_grad(), seeded("folding"):
+            return [leaf for leaf in tree_leaves(exercise(network)) if isinstance(leaf, Tensor)]
+
+    before = outputs()
     for hook in hooks:
         hook.remove()
-    for (conv, norm), count in pairs.items():
-        if calls[conv] == calls[norm] == count:
-            assert norm.running_mean is not None and norm.running_var is not None
-            conv.weight, conv.bias = fuse_conv_bn_weights(
-                conv.weight, conv.bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
-            )
-            norm.forward = lambda input: input  # type: ignore[method-assign]
+    folded = [
+        (conv, norm, conv.weight, conv.bias)
+        for (conv, norm), n in pairs.items()
+        if calls[conv] == calls[norm] == n
+    ]
+    for conv, norm, weight, bias in folded:
+        assert norm.running_mean is not None and norm.running_var is not None
+        conv.weight, conv.bias = fuse_conv_bn_weights(
+            weight, bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+        )
+        norm.forward = lambda input: input  # type: ignore[method-assign]
+    # Hooks cannot see a convolution's output also feeding a shortcut, but the result shows it.
+    if any(
+        (new - old).float().norm() > 3e-3 * old.float().norm()
+        for new, old in zip(outputs(), before, strict=True)
+    ):
+        for conv, norm, weight, bias in folded:
+            conv.weight, conv.bias = weight, bias
+            del norm.forward
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:

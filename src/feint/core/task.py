@@ -12,12 +12,13 @@ from torch import Tensor, nn
 
 from feint.core.dice import Dice
 from feint.core.engine import Engine
+from feint.core.errors import InputError
 from feint.core.figures import Figure, Strip
 from feint.core.parts import Number, Part, Registry
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
 from feint.core.summary import Metric, Result
-from feint.core.threat import Norm, Threat
+from feint.core.threat import LEVELS, Norm, Threat
 
 Record = dict[str, Any]
 """One example under one attack, as finite JSON. ``example`` holds its id; scalars become CSV columns."""
@@ -83,6 +84,10 @@ class Data(ABC):
     @abstractmethod
     def digest(self, positions: Sequence[int]) -> str:
         """A fingerprint of some examples and their ground truth, by which resuming notices a change."""
+
+    def digests(self, positions: Sequence[int]) -> list[str]:
+        """A fingerprint of each example, by which training's examples are recognised later."""
+        return [self.digest([position]) for position in positions]
 
     def finish_saving(self, folder: Path) -> None:  # noqa: B027
         """Complete a folder that `Trial.save` has filled, if the layout needs an index."""
@@ -195,6 +200,34 @@ class Task(ABC):
     @abstractmethod
     def defend(self, model: Any, defence: Defence) -> nn.Module:
         """A model that shares `model`'s weights and sees its inputs through `defence`."""
+
+    def threats(
+        self, attack: Attack, norm: Norm | None, budgets: Sequence[float], quantize: bool = False
+    ) -> list[Threat]:
+        """What an attack may do in a run with this norm and these budgets, either of which may be unstated."""
+        if attack.name == "none":
+            return [Threat(norm or "linf", 0.0, quantize)]
+        if attack.eps is not None:
+            budgets = [attack.eps]
+        elif budgets and attack.norm and attack.norm != (norm or "linf"):
+            raise InputError(f"attack '{attack.name}' has its own norm, so it needs its own eps as well")
+        # A number given without a norm is a pixel value, which an L2 budget is not.
+        usual = "linf" if budgets and attack.eps is None and attack.norms[0] == "l2" else attack.norms[0]
+        norm = attack.norm or norm or usual
+        if norm not in attack.norms:
+            own = attack.norms[0]
+            raise InputError(
+                f"attack '{attack.name}' works in {' or '.join(attack.norms)}, not {norm}; use --norm {own}, or "
+                f"give it its own budget, as in {attack.name}:norm={own},eps={self.default_eps.get(own, 0.5):.3g}"
+            )
+        if not budgets and norm not in self.default_eps:
+            raise InputError(f"there is no default budget in {norm}; give --eps")
+        threats = [Threat(norm, eps, quantize) for eps in budgets or [self.default_eps[norm]]]
+        if quantize and any(norm == "linf" and 0 < threat.eps < 0.999 / LEVELS for threat in threats):
+            raise InputError(
+                "a budget under 1/255 allows no change on the 8-bit grid; raise it, or do not quantize"
+            )
+        return threats
 
     def network(self, model: Any) -> nn.Module:
         """The part of a model that the engine runs."""

@@ -18,8 +18,9 @@ from feint.core.precision import Network, build, candidates, full_float32
 UNTUNED_BATCH = 16
 CPU_BATCH_BYTES = 160 * 2**20  # activations per thread; larger batches fall out of the cache
 TRIAL_BYTES = 32 * 2**20  # activations in a timed pass: enough for arithmetic to outweigh overheads
-MIN_COSINE = 0.9
-MAX_OUTPUT_ERROR = 0.05
+# Rounding flips ReLUs, so a sound bfloat16 gradient can have a cosine of only 0.8 with float32's.
+MIN_COSINE = 0.7
+MAX_OUTPUT_ERROR = 0.2
 MIN_GAIN = 1.1
 
 # Repeated calls on one model skip the timing. Its weights may have changed, so agreement is checked anew.

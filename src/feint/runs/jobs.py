@@ -116,31 +116,6 @@ def check_size(study: Study) -> None:
             raise unknown("source for transfer", name, labels)
 
 
-def threats_of(attack: Attack, study: Study, task: Task) -> list[Threat]:
-    if attack.name == "none":
-        return [Threat(study.norm or "linf", 0.0, study.on_grid)]
-    norm = attack.norm or study.norm
-    if norm is None:
-        # A number given without a norm is a pixel value, which an L2 budget is not.
-        pixelwise = (study.eps and attack.eps is None) and attack.norms[0] == "l2"
-        norm = "linf" if pixelwise else attack.norms[0]
-    if norm not in attack.norms:
-        works, example = " or ".join(attack.norms), attack.norms[0]
-        raise InputError(
-            f"attack '{attack.name}' works in {works}, not {norm}; use --norm {example}, or give it a budget "
-            f"of its own, as in {attack.name}:norm={example},eps={task.default_eps.get(example, 0.5):.3g}"
-        )
-    if attack.eps is not None:
-        budgets = [attack.eps]
-    elif study.eps and attack.norm and attack.norm != (study.norm or "linf"):
-        raise InputError(f"attack '{attack.name}' has its own norm, so it needs its own eps as well")
-    elif study.eps or norm in task.default_eps:
-        budgets = study.eps or [task.default_eps[norm]]
-    else:
-        raise InputError(f"there is no default budget in {norm}; give --eps")
-    return [Threat(norm, eps, study.on_grid) for eps in budgets]
-
-
 def _located(choice: Choice, study: Study) -> Choice:
     return (
         choice | {"name": study.locate_code(choice.get("name"))}
@@ -153,7 +128,11 @@ def attacks_of(study: Study, task: Task) -> list[tuple[Attack, Threat]]:
     attacks = [
         task.attacks.create(_located(choice, study)).beside(study.folder) for choice in sweep(study.attacks)
     ]
-    return [(attack, threat) for attack in attacks for threat in threats_of(attack, study, task)]
+    return [
+        (attack, threat)
+        for attack in attacks
+        for threat in task.threats(attack, study.norm, study.eps, study.on_grid)
+    ]
 
 
 def list_jobs(index: int, study: Study, task: Task) -> list[Job]:

@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt
 from torch import Tensor
 
 from feint.classification.objectives import Loss, Misclassify, without
-from feint.core.batches import PerExample
+from feint.core.batches import PerExample, spread
 from feint.core.dice import Dice
 from feint.core.engine import Engine
 from feint.core.parts import Registry
@@ -33,6 +33,8 @@ class Problem(PerExample):
     targets: Tensor | None = None
     seed: int = 0
     """For choices that all examples share; `dice` serves the rest."""
+    scores_only: bool = False
+    """Whether the engine's gradients are mere estimates."""
     notes: list[str] = field(default_factory=list)
     """What the attack found out and did about it, for the report."""
 
@@ -56,6 +58,27 @@ class Problem(PerExample):
 
 
 Stage = Callable[[Problem], Found]
+
+
+def settle(problem: Problem, found: Found, steps: int = 5) -> Found:
+    """Scale each change to where the unmodified model's answer just flips, by a bracketing secant search."""
+    objective, change = problem.objective(), found.inputs - problem.clean
+    low, low_margin = torch.zeros_like(found.loss), objective.loss(problem.scores, problem.clean)
+    high, high_margin = torch.full_like(low, torch.inf), torch.zeros_like(low)
+    scale, best = torch.ones_like(low), Found.at(problem.clean)
+    best.blind = found.blind
+    for _ in range(steps):
+        inputs = problem.threat.project(problem.clean, problem.clean + spread(scale, change) * change)
+        margin, fooled, answer, _ = problem.engine.judge(inputs, objective)
+        best.put(fooled, Found(inputs, margin, fooled, answer, found.blind).take(fooled))
+        before = low, low_margin
+        low, low_margin = torch.where(fooled, low, scale), torch.where(fooled, low_margin, margin)
+        high, high_margin = torch.where(fooled, scale, high), torch.where(fooled, margin, high_margin)
+        root = low - low_margin * (high - low) / (high_margin - low_margin).clamp_min(1e-20)
+        beyond = low - 1.5 * low_margin * (low - before[0]) / (low_margin - before[1]).clamp_min(1e-20)
+        # Aim a little past the root, so that the bracket closes from the side that counts.
+        scale = torch.where(high.isinf(), beyond.clamp(low * 1.002, low * 1.5), root + 0.1 * (high - root))
+    return best
 
 
 def cascade(problem: Problem, stages: Iterable[Stage]) -> Found:

@@ -1,0 +1,24 @@
+"""The standard AutoAttack ensemble."""
+
+from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, cascade
+from feint.classification.attacks.fab import Fab
+from feint.classification.attacks.gradient import Apgd
+from feint.classification.attacks.square import Square
+from feint.core.search import Found
+
+
+@ATTACKS.add
+class AutoAttack(ClassifierAttack):
+    """APGD-CE, APGD-T, FAB-T and Square in turn (Croce and Hein 2020, arXiv:2003.01690).
+
+    On a random model it is the paper's ``rand`` version, APGD-CE and APGD-DLR, on the engine's averages.
+    """
+
+    def run(self, problem: Problem) -> Found:
+        early = {"stop_early": self.stop_early}
+        stages: list[ClassifierAttack] = [Apgd(**early)]
+        if problem.engine.random:
+            stages.append(Apgd(loss="dlr", **early))
+        else:
+            stages += [Apgd(loss="targeted", **early), Fab(**early), Square(rescale=False, **early)]
+        return cascade(problem, [stage.run for stage in stages])

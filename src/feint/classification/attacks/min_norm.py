@@ -1,0 +1,88 @@
+"""Each example's smallest breaking change, which gives accuracy at every budget in one run."""
+
+import json
+import os
+from dataclasses import replace
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
+
+from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, settle
+from feint.classification.masking import unmasked
+from feint.core.batches import l2_norm, mean_abs, scaled_by, spread
+from feint.core.search import Found
+from feint.core.steps import Point, Schedule, StepRule, cosine
+
+P = dict(hi=1.0, lo=0.02, decay=0.6, scout=5, grow=0.3, over=0.03, hi0=1.5, lo0=0.3) | json.loads(
+    os.environ.get("MN", "{}")
+)
+
+
+class _HugBoundary(StepRule):
+    """Climbs the margin inside a ball whose radius Newton's method keeps at the decision boundary."""
+
+    def __init__(self, size: Schedule) -> None:
+        self.size = size
+        self.velocity: Tensor | None = None
+
+    def move(self, at: Point) -> Tensor:
+        threat, change = at.threat, at.inputs - at.clean
+        gradient = threat.masked(at.gradient)
+        push = scaled_by(gradient, mean_abs(gradient))
+        self.velocity = push if self.velocity is None else push.add_(self.velocity, alpha=P["decay"])
+        direction = threat.direction(self.velocity)
+        distance = threat.size(change)
+        free = gradient * ((at.inputs + gradient.sign() * 1e-6 - 0.5).abs() < 0.5)  # the box stops the rest
+        slope = (free.abs().flatten(1).sum(dim=1) if threat.norm == "linf" else l2_norm(free)).clamp_min(
+            1e-20
+        )
+        newton = -at.loss / slope
+        if at.step == 0:
+            self.crossed = at.fooled.clone()
+        self.crossed |= at.fooled
+        size = self.size(at.done)
+        limit = distance * P["grow"] * max(size, 0.1)
+        rough = newton.clamp(0.1 * distance, threat.eps / 8)
+        radius = distance + torch.where(self.crossed, newton.clamp(-limit, limit), rough)
+        radius = radius * (1 + P["over"] * size)
+        change = threat.within(change.addcmul_(direction, spread(radius * size, change)), radius)
+        return at.confine(change.add_(at.clean))
+
+
+@ATTACKS.add
+class MinNorm(ClassifierAttack):
+    """Finds each image's smallest breaking change: the whole curve of accuracy against budget.
+
+    Scouts the likeliest wrong classes briefly, refines the nearest, and settles on the boundary in float32.
+    """
+
+    name = "min-norm"
+    finds_distance = True
+
+    steps: PositiveInt = 40
+    rivals: PositiveInt = 4
+    """How many wrong classes to scout."""
+
+    def run(self, problem: Problem) -> Found:
+        problem = unmasked(problem)
+        # The grid would hide the small steps; `settle` rounds to it.
+        smooth = replace(problem, threat=replace(problem.threat, quantize=False))
+
+        def hug(rival: Tensor | None, steps: int, size: Schedule, start: Tensor | None = None) -> Found:
+            objective = smooth.objective("margin", rival)
+            return smooth.search(
+                objective, _HugBoundary(size), steps=steps, start=start, keep="closest", stop_early=False
+            )
+
+        def distance(found: Found) -> Tensor:
+            return torch.where(found.fooled, problem.threat.size(found.inputs - problem.clean), torch.inf)
+
+        best, *others = (
+            hug(rival, P["scout"], cosine(P["hi0"], P["lo0"])) for rival in problem.rivals(self.rivals).T
+        )
+        for other in others:
+            nearer = distance(other) < distance(best)
+            best.put(nearer, other.take(nearer))
+        best = hug(None, self.steps, cosine(P["hi"], P["lo"]), best.inputs)
+        return settle(problem, best)

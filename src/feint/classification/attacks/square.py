@@ -1,0 +1,130 @@
+"""Square Attack, a random search that needs only scores (Andriushchenko et al. 2020, arXiv:1912.00049)."""
+
+import random
+from functools import cache
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor
+
+from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem
+from feint.core.batches import l2_norm, scaled_by
+from feint.core.engine import Reading
+from feint.core.parts import Number
+from feint.core.search import Found
+
+_HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the window's area, out of 10,000 queries
+Window = tuple[slice, slice, slice, slice]
+
+
+@ATTACKS.add
+class Square(ClassifierAttack):
+    """Tries random square patches and keeps those that help; needs no gradient (Andriushchenko et al. 2020)."""
+
+    queries: PositiveInt = 5000
+    share: Number = Field(0.8, gt=0, le=1)
+    """The share of the image that the first squares cover."""
+    rescale: bool = True
+    """Fit the shrinking of the squares to the number of queries. AutoAttack does not."""
+
+    def run(self, problem: Problem) -> Found:
+        return self.improve(problem, _stripes(problem) if problem.threat.norm == "linf" else _tiles(problem))
+
+    def improve(self, problem: Problem, start: Tensor) -> Found:
+        _, channels, height, width = start.shape
+        places = random.Random(problem.seed)  # shared by all examples, so a step is one slice of the batch
+        signs = problem.dice.child("square").signs(self.queries, channels, 1, 1)
+        inputs = problem.threat.project(problem.clean, start)
+        rows = torch.arange(len(inputs), device=inputs.device)
+        objective, found = problem.objective(), Found.at(inputs)
+
+        def read(candidate: Tensor) -> Reading:
+            if problem.engine.random:
+                return problem.engine.probe(candidate, objective, differentiate=False)
+            return problem.engine.judge(candidate, objective)  # low precision would drown a small square
+
+        def window(side: int) -> Window:
+            top, left = places.randint(0, height - side), places.randint(0, width - side)
+            return slice(None), slice(None), slice(top, top + side), slice(left, left + side)
+
+        margin, fooled, answer, _ = read(inputs)
+        for query in range(self.queries - 1):
+            if self.stop_early and fooled.any():
+                found.put(rows[fooled], Found(inputs, margin, fooled, answer, ~fooled).take(fooled))
+                stay = ~fooled
+                if not stay.any():
+                    return found
+                rows, inputs, margin, fooled, answer = (
+                    each[stay] for each in (rows, inputs, margin, fooled, answer)
+                )
+                problem, objective = problem.take(stay), objective.take(stay)
+            progress = query * 10_000 / self.queries if self.rescale else query
+            area = self.share / 2 ** sum(progress > mark for mark in _HALVINGS) * height * width
+            side = min(max(round(area**0.5), 1), height, width)
+            threat, clean, sign = problem.threat, problem.clean, signs[rows, query]
+            if threat.norm == "linf":
+                where = window(side)
+                before = inputs[where].clone()
+                patch = (clean[where] + sign * threat.eps).clamp_(0, 1)
+                if threat.mask is not None:
+                    patch = torch.where(threat.mask.expand_as(clean)[where], patch, before)
+                inputs[where] = threat.snap(clean[where], patch)
+            else:
+                side = min(max(side | 1, 3), height, width)
+                pattern = _pattern(side).to(sign) if places.random() < 0.5 else _pattern(side).T.to(sign)
+                where, before = (slice(None),) * 4, inputs
+                change = _moved_mass(inputs - clean, window(side), window(side), sign * pattern, threat.eps)
+                inputs = threat.project(clean, clean + change)
+            reading = read(inputs)
+            better = (reading.loss > margin) | (reading.fooled & ~fooled)
+            inputs[where] = torch.where(better.view(-1, 1, 1, 1), inputs[where], before)
+            margin, fooled, answer = (
+                torch.where(better, *pair) for pair in zip(reading, (margin, fooled, answer), strict=False)
+            )
+        found.put(rows, Found(inputs, margin, fooled, answer, torch.zeros_like(fooled)))
+        return found
+
+
+def _stripes(problem: Problem) -> Tensor:
+    _, channels, _, width = problem.clean.shape
+    return problem.clean + problem.threat.eps * problem.dice.child("stripes").signs(channels, 1, width)
+
+
+def _tiles(problem: Problem) -> Tensor:
+    _, channels, height, width = problem.clean.shape
+    side = max(min(height, width) // 5, 1)
+    signs = problem.dice.child("tiles").signs(channels, height // side, width // side)
+    tiles = torch.kron(signs, _pattern(side).to(signs))
+    change = torch.zeros_like(problem.clean)
+    top, left = height % side // 2, width % side // 2
+    change[..., top : top + tiles.shape[2], left : left + tiles.shape[3]] = tiles
+    return problem.clean + problem.threat.eps * scaled_by(change, l2_norm(change))
+
+
+@cache
+def _pattern(side: int) -> Tensor:
+    """A bump above a dip, of unit norm."""
+
+    def bump(height: int) -> Tensor:
+        down, across = ((torch.arange(length) - length // 2).abs() for length in (height, side))
+        rings = torch.arange(max(height, side) // 2 + 1)
+        values = ((rings >= torch.maximum(down[:, None], across)[..., None]) / (rings + 1) ** 2).sum(dim=-1)
+        return values / values.norm()
+
+    pattern = torch.cat([bump(side // 2), -bump(side - side // 2)])
+    return pattern / pattern.norm()
+
+
+def _moved_mass(change: Tensor, into: Window, out_of: Window, pattern: Tensor, eps: float) -> Tensor:
+    """Gather the change in two windows, and any unspent budget, into the first."""
+
+    def energy(values: Tensor) -> Tensor:
+        return values.square().sum(dim=(2, 3), keepdim=True)
+
+    unspent = (eps**2 - energy(change).sum(dim=1, keepdim=True)).clamp_min(0) / change.shape[1]
+    direction = pattern + change[into] / (energy(change[into]).sqrt() + 1e-12)
+    mass = energy(change[out_of])
+    change[out_of] = 0
+    mass += energy(change[into]) + unspent
+    change[into] = direction * (mass / (energy(direction) + 1e-24)).sqrt()
+    return eps * scaled_by(change, l2_norm(change))
