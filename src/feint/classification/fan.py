@@ -1,0 +1,187 @@
+"""Fully attentional networks (Zhou et al. 2022, arXiv:2204.12451), under their checkpoints' key names."""
+
+from collections import OrderedDict
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from timm.models.convnext import ConvNeXtBlock
+from timm.models.xcit import LPI, ClassAttentionBlock, ConvPatchEmbed, PositionalEncodingFourier
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from feint.core.errors import unknown
+
+Grid = tuple[int, int]
+
+
+class Size(NamedTuple):
+    width: int
+    depth: int
+    heads: int
+    hybrid: bool
+
+
+SIZES = {
+    "fan_tiny_12_p16_224": Size(192, 12, 4, hybrid=False),
+    "fan_small_12_p16_224": Size(384, 12, 8, hybrid=False),
+    "fan_base_18_p16_224": Size(448, 18, 8, hybrid=False),
+    "fan_tiny_8_p4_hybrid": Size(192, 8, 8, hybrid=True),
+    "fan_small_12_p4_hybrid": Size(384, 10, 8, hybrid=True),  # ten blocks, despite its name
+    "fan_base_16_p4_hybrid": Size(448, 16, 8, hybrid=True),
+}
+
+_EPS = 1e-6
+_norm = partial(nn.LayerNorm, eps=_EPS)
+
+
+def create_fan(name: str, num_classes: int = 1000) -> nn.Module:
+    """An untrained network from normalised (B, 3, H, W) images to logits."""
+    if name not in SIZES:
+        raise unknown("FAN", name, SIZES)
+    return FAN(SIZES[name], num_classes)
+
+
+def official_keys(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A checkpoint in either published layout, under the keys of `create_fan`'s networks."""
+    renamed = {}
+    for key, tensor in weights.items():
+        if key.startswith("cls_attn_blocks.") and ".qkv." in key:
+            for name, third in zip("qkv", tensor.tensor_split(3), strict=True):
+                renamed[key.replace(".qkv.", f".{name}.")] = third
+        else:
+            renamed[key.replace("pos_embeder.", "pos_embed.")] = tensor
+    return renamed
+
+
+class FAN(nn.Module):
+    def __init__(self, size: Size, num_classes: int) -> None:
+        super().__init__()
+        width, depth, heads, hybrid = size
+        self.cls_token = nn.Parameter(nn.init.trunc_normal_(torch.empty(1, 1, width), std=0.02))
+        self.patch_embed = HybridStem(width) if hybrid else ConvPatchEmbed(embed_dim=width)
+        self.pos_embed = PositionalEncodingFourier(dim=width)
+        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
+        readout = partial(
+            ClassAttentionBlock, width, heads, qkv_bias=True, norm_layer=_norm, tokens_norm=True
+        )
+        self.cls_attn_blocks = nn.Sequential(readout(), readout())
+        self.norm = _norm(width)
+        self.head = nn.Linear(width, num_classes)
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                nn.init.trunc_normal_(module.weight, std=0.02)
+                nn.init.zeros_(module.bias)
+
+    def forward(self, images: Tensor) -> Tensor:
+        tokens, grid = self.patch_embed(images)
+        tokens = tokens + self.pos_embed(1, *grid).flatten(2).mT
+        for block in self.blocks:
+            tokens = block(tokens, grid)
+        tokens = torch.cat([self.cls_token.expand(len(tokens), -1, -1), tokens], dim=1)
+        return self.head(self.norm(self.cls_attn_blocks(tokens)[:, 0]))
+
+
+class HybridStem(nn.Module):
+    """Two stages of ConvNeXt, then patches."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+
+        def blocks(channels: int) -> nn.Module:
+            return nn.Sequential(
+                *(ConvNeXtBlock(channels, conv_mlp=True, norm_layer=PixelNorm) for _ in range(3))
+            )
+
+        downsample = nn.Sequential(PixelNorm(128), nn.Conv2d(128, 256, 2, 2))
+        self.backbone = _named(
+            stem=nn.Sequential(nn.Conv2d(3, 128, 4, 4), PixelNorm(128, unbiased=False)),
+            stages=nn.Sequential(
+                _named(blocks=blocks(128)), _named(downsample=downsample, blocks=blocks(256))
+            ),
+        )
+        self.proj = nn.Conv2d(256, width, 2, 2)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, Grid]:
+        features = self.proj(self.backbone(images))
+        return features.flatten(2).mT, features.shape[2:]
+
+
+class PixelNorm(nn.LayerNorm):
+    """A norm over each pixel's channels. The published weights expect the unbiased variance in most."""
+
+    def __init__(self, channels: int, unbiased: bool = True, **_placement: object) -> None:
+        # Dividing the variance by a share is the same as scaling eps and the output, which keeps the fused kernel.
+        self.share = 1 - unbiased / channels
+        super().__init__(channels, _EPS * self.share)
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight * self.share**0.5
+        pixels = F.layer_norm(input.permute(0, 2, 3, 1), self.normalized_shape, weight, self.bias, self.eps)
+        return pixels.permute(0, 3, 1, 2)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.gamma1 = nn.Parameter(torch.ones(width))
+        self.gamma2 = nn.Parameter(torch.ones(width))
+        self.norm1 = _norm(width)
+        self.attn = TokenMixing(width, heads)
+        self.norm2 = _norm(width)
+        self.mlp = ChannelProcessing(width, heads)
+
+    def forward(self, tokens: Tensor, grid: Grid) -> Tensor:
+        tokens = tokens.addcmul(self.gamma1, self.attn(self.norm1(tokens)))
+        gate, values = self.mlp(self.norm2(tokens), grid)
+        return tokens.addcmul(self.gamma2 * gate, values)
+
+
+class TokenMixing(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.q = nn.Linear(width, width)
+        self.kv = nn.Linear(width, 2 * width)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        parts = (self.q(tokens), *self.kv(tokens).chunk(2, dim=2))
+        query, key, value = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
+        return self.proj(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+
+
+class ChannelProcessing(nn.Module):
+    """Gives a gate for each image and channel, (B, 1, D), and the values that it scales, (B, N, D)."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones(heads, 1, 1))
+        self.mlp_v = ConvolutionalMlp(width)
+        self.norm_v = _norm(width)
+        self.q = nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+        queries, keys = (
+            part.mT.softmax(dim=2).unflatten(1, (len(self.temperature), -1))
+            for part in (self.q(tokens), tokens)
+        )
+        gate = self.temperature * (queries * keys.mean(2, keepdim=True)).sum(3, keepdim=True).sigmoid()
+        return gate.flatten(1)[:, None], self.norm_v(self.mlp_v(tokens, grid))
+
+
+class ConvolutionalMlp(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.ones(4 * width))
+        self.fc1 = nn.Linear(width, 4 * width)
+        self.dwconv = LPI(4 * width)
+        self.fc2 = nn.Linear(4 * width, width)
+
+    def forward(self, tokens: Tensor, grid: Grid) -> Tensor:
+        hidden = self.fc1(tokens)
+        return self.fc2(hidden.addcmul(self.gamma, self.dwconv(hidden, *grid)))
+
+
+def _named(**layers: nn.Module) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(layers))
