@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +12,7 @@ from feint.classification import verdicts
 from feint.classification.attacks import ClassifierAttack, Problem
 from feint.classification.attacks.gradient import Ifgsm, Mim, Pgd
 from feint.classification.data import Examples
-from feint.classification.labels import match_classes
-from feint.classification.layouts import open_images
-from feint.classification.loading import _resize_head, load_classifier
+from feint.classification.heads import head_of, load_for
 from feint.classification.models import Classifier
 from feint.classification.objectives import Misclassify
 from feint.classification.sources import UNLABELLED
@@ -24,28 +22,44 @@ from feint.core.lesson import Batch, Lesson, Recipe
 from feint.core.objective import Objective
 from feint.core.parts import Choice
 from feint.core.search import Found, search
-from feint.core.specs import DataSpec, ModelSpec
-from feint.core.steps import Steepest, StepRule, constant
+from feint.core.steps import Steepest, StepRule
 from feint.core.task import Attack, Cohort, Task
+
+__all__ = ["lesson", "load_for"]
 
 FASTEST_RATE = 3e-3
 _CHEAPER = {"cw": {"rounds": 1, "steps": 20}, "apgd": {"steps": 10}}  # evaluation's defaults take hundreds
 
 
-class FastFgsm(ClassifierAttack):
-    """One long step from a random start (Wong et al. 2020, arXiv:2001.03994); plain FGSM overfits at once."""
+class _Quick(ClassifierAttack):
+    """A few steps from a random start, the first `longest` times the budget and the rest ever shorter."""
 
-    name = "fgsm"
+    steps: ClassVar[int]
+    longest: ClassVar[float]
 
     def run(self, problem: Problem) -> Found:
-        rule = Steepest(constant(1.25 * problem.threat.eps))
-        start = problem.random_start()
-        return problem.search(
-            problem.objective("ce"), rule, steps=1, start=start, keep="last", stop_early=self.stop_early
-        )
+        rule = Steepest(lambda done: self.longest * problem.threat.eps * (1 - done))
+        options = {"start": problem.random_start(), "keep": "last", "stop_early": self.stop_early}
+        return problem.search(problem.objective("ce"), rule, steps=self.steps, **options)
 
 
-_PLAIN = (FastFgsm, Ifgsm, Pgd, Mim)  # these raise any loss they are given, and return their last point
+class FastFgsm(_Quick):
+    """Wong et al. 2020, arXiv:2001.03994. Without the random start, a model soon overfits to the step."""
+
+    name, steps, longest = "fgsm", 1, 1.25
+
+
+class QuickPgd(_Quick):
+    """Raises a hardened model's loss as far as ten steps of a quarter of the budget do."""
+
+    name, steps, longest = "pgd", 5, 1.0
+
+    @property
+    def label(self) -> str:
+        return f"{super().label} (5 shrinking steps)"
+
+
+_PLAIN = (_Quick, Ifgsm, Pgd, Mim)  # these raise any loss they are given, and return their last point
 
 
 @dataclass
@@ -89,7 +103,7 @@ class ClassifierLesson(Lesson):
             raise InputError("only a torch.nn.Module can be trained, not a function or an ONNX file")
         if data.load([0])[1][0] == UNLABELLED:
             raise InputError("training needs labels: use class folders, a CSV of file and label, or --labels")
-        self.learner, self.head = model.network, _head(model)
+        self.learner, self.head = model.network, head_of(model)
         if (
             self.head is not None and not self.head.weight.any()
         ):  # it would hide every gradient from the attack
@@ -117,16 +131,19 @@ class ClassifierLesson(Lesson):
     def attack(self, choice: Choice) -> Attack:
         attack = self.task.attacks.create(choice)
         given = attack.model_dump(exclude_unset=True)
-        kind = FastFgsm if attack.name == "fgsm" else type(attack)
+        quick = {"fgsm": FastFgsm, "pgd": QuickPgd}.get(attack.name)
+        kind = quick if quick and given.keys() <= quick.model_fields.keys() else type(attack)
         return kind.parse(_CHEAPER.get(attack.name, {}) | given)
 
     def examiner(self, attacks: Sequence[Attack]) -> Attack:
         first = super().examiner(attacks)
-        return first if first.name == "none" else Pgd(eps=first.eps, norm=first.norm or _only(first.norms))
+        if first.name == "none":
+            return first
+        return Pgd(eps=first.eps, norm=first.norm or self.recipe.norm or first.norms[0])
 
     def sturdier(self, attack: Attack) -> Attack | None:
         single = isinstance(attack, _PLAIN) and getattr(attack, "steps", 1) == 1
-        return Pgd(steps=4) if single else None
+        return QuickPgd() if single else None
 
     def described(self) -> dict[str, Any]:
         names = self.data.class_names
@@ -185,10 +202,6 @@ class ClassifierLesson(Lesson):
 lesson = ClassifierLesson
 
 
-def _only(norms: Sequence[Any]) -> Any:
-    return norms[0] if len(norms) == 1 else None
-
-
 def augment(images: Tensor, dice: Dice, *, flip: bool) -> Tensor:
     """Shift each image by up to an eighth of its side, on black, and mirror half of them."""
     count, channels, height, width = images.shape
@@ -201,37 +214,3 @@ def augment(images: Tensor, dice: Dice, *, flip: bool) -> Tensor:
     places = rows[:, :, None] * (width + 2 * reach) + columns[:, None]
     padded = F.pad(images, [reach] * 4).flatten(2)
     return padded.gather(2, places.view(count, 1, -1).expand(-1, channels, -1)).view_as(images)
-
-
-def load_for(spec: ModelSpec, data: DataSpec) -> Classifier:
-    """A named model, with a new head unless its own has the data's classes."""
-    if spec.classes is not None and spec.weights is None:
-        return load_classifier(spec)
-    images = open_images(data, training=True)
-    names = images.names or [str(label) for label in range(max(getattr(images, "labels", [-1])) + 1)]
-    if len(names) < 2:
-        return load_classifier(spec)
-    numbered = set(names) == set(map(str, range(len(names))))
-    names = sorted(names, key=int) if numbered else list(names)
-    try:
-        model = load_classifier(spec)
-    except InputError:  # it has no head, or the weights have one for these classes
-        return load_classifier(spec.model_copy(update={"classes": spec.classes or names}))
-    head = _head(model)
-    outputs = len(model.classes) if model.classes else head.out_features if head else 0
-    try:
-        match_classes(names, model.classes, outputs, ordered=images.ordered)
-        if not numbered or outputs == len(names):
-            return model
-    except InputError:
-        pass
-    if reset := getattr(model.network, "reset_classifier", None):
-        reset(len(names))
-    else:
-        _resize_head(model.network, len(names))  # type: ignore[arg-type]
-    model.classes = names
-    return model
-
-
-def _head(model: Classifier) -> nn.Linear | None:
-    return next((layer for layer in reversed(list(model.modules())) if isinstance(layer, nn.Linear)), None)

@@ -45,9 +45,9 @@ class Opponent:
 
     @classmethod
     def of(cls, attack: Attack, lesson: Lesson) -> Self:
-        norm = attack.norm or lesson.recipe.norm or attack.norms[0]
-        eps = next(e for e in (attack.eps, lesson.recipe.eps, lesson.task.default_eps[norm]) if e is not None)
-        return cls(attack, Threat(norm, eps))
+        recipe = lesson.recipe
+        (threat,) = lesson.task.threats(attack, recipe.norm, [] if recipe.eps is None else [recipe.eps])
+        return cls(attack, threat)
 
     @property
     def attacks(self) -> bool:

@@ -18,12 +18,13 @@ from feint.core.folder import claim
 from feint.core.lesson import Lesson, Recipe
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.task import Task
+from feint.core.weights import TRAINED_WEIGHTS
 from feint.training.checkpoints import STATE_FILE
 from feint.training.course import Course, Split
 from feint.training.curves import write_curves
 from feint.training.manifest import MANIFEST_FILE, SEEN_FILE, Manifest, read_manifest
 from feint.training.team import Team, join
-from feint.training.trained import seen_by, trained_spec
+from feint.training.trained import fingerprints, seen_by, trained_spec
 from feint.training.trainer import Trainer
 
 
@@ -95,7 +96,7 @@ def _tests_on_it(lesson: Lesson, spec: DataSpec) -> bool:
 def _begin(model: ModelSpec, data: DataSpec, lesson: Lesson, course: Course, out: Path) -> Manifest:
     """The folder's manifest: a new one, or the one that is there if it describes this very run."""
     split, ids = course.split, lesson.data.ids
-    seen = [lesson.data.digest([position]) for position in split.training + split.validation]
+    seen = fingerprints(lesson.data, split.training + split.validation)
     recipe = lesson.recipe.model_dump(mode="json", exclude={"attacks", "device", "eps", "norm"})
     threat = course.mix[0].threat
     manifest = Manifest(
@@ -117,7 +118,7 @@ def _begin(model: ModelSpec, data: DataSpec, lesson: Lesson, course: Course, out
         examiner=course.examiner.label,
         measures=dict(lesson.metrics),
     )
-    if (out / MANIFEST_FILE).exists():
+    if (out / TRAINED_WEIGHTS).exists() or (out / STATE_FILE).exists():  # otherwise there is nothing to lose
         earlier = read_manifest(out)
         manifest.check_same(earlier, out)
         manifest = earlier

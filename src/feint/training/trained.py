@@ -57,8 +57,14 @@ def unseen(spec: ModelSpec, data: Data) -> Sequence[int] | None:
     """The positions in `data` that the model may be scored on; None when that is all of them."""
     if not (seen := seen_by(spec)):
         return None
-    positions = [position for position in range(len(data.ids)) if data.digest([position]) not in seen]
+    marks = fingerprints(data, range(len(data.ids)))
+    positions = [position for position, mark in enumerate(marks) if mark not in seen]
     return None if len(positions) == len(data.ids) else positions
+
+
+def fingerprints(data: Data, positions: Sequence[int]) -> list[str]:
+    """One for each example, by its content: a copy under another name is recognised too."""
+    return [mark for at in range(0, len(positions), 256) for mark in data.digests(positions[at : at + 256])]
 
 
 def _folder(value: object) -> Path | None:
