@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 import torch
 from timm.models.convnext import ConvNeXtBlock
-from timm.models.xcit import LPI, ClassAttentionBlock, ConvPatchEmbed, PositionalEncodingFourier
+from timm.models.xcit import ClassAttentionBlock, ConvPatchEmbed, PositionalEncodingFourier
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from feint.core.errors import unknown
 
-Grid = tuple[int, int]
 
 
 class Size(NamedTuple):
@@ -59,9 +58,9 @@ class FAN(nn.Module):
         super().__init__()
         width, depth, heads, hybrid = size
         self.cls_token = nn.Parameter(nn.init.trunc_normal_(torch.empty(1, 1, width), std=0.02))
-        self.patch_embed = HybridStem(width) if hybrid else ConvPatchEmbed(embed_dim=width)
+        self.patch_embed = _hybrid_stem(width) if hybrid else _named(proj=ConvPatchEmbed(embed_dim=width).proj)
         self.pos_embed = PositionalEncodingFourier(dim=width)
-        self.blocks = nn.ModuleList(Block(width, heads) for _ in range(depth))
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
         readout = partial(
             ClassAttentionBlock, width, heads, qkv_bias=True, norm_layer=_norm, tokens_norm=True
         )
@@ -74,37 +73,24 @@ class FAN(nn.Module):
                 nn.init.zeros_(module.bias)
 
     def forward(self, images: Tensor) -> Tensor:
-        tokens, grid = self.patch_embed(images)
-        tokens = tokens + self.pos_embed(1, *grid).flatten(2).mT
-        for block in self.blocks:
-            tokens = block(tokens, grid)
-        tokens = torch.cat([self.cls_token.expand(len(tokens), -1, -1), tokens], dim=1)
+        # Tokens stay on their grid, (B, H, W, D). Going by flatten(2).transpose(1, 2) gives a lone image
+        # strides on which the CPU's BatchNorm computes a wrong gradient (torch 2.14).
+        features = self.patch_embed(images)
+        grid = (features + self.pos_embed(1, *features.shape[2:])).permute(0, 2, 3, 1).contiguous()
+        tokens = torch.cat([self.cls_token.expand(len(grid), -1, -1), self.blocks(grid).flatten(1, 2)], dim=1)
         return self.head(self.norm(self.cls_attn_blocks(tokens)[:, 0]))
 
 
-class HybridStem(nn.Module):
+def _hybrid_stem(width: int) -> nn.Module:
     """Two stages of ConvNeXt, then patches."""
 
-    def __init__(self, width: int) -> None:
-        super().__init__()
+    def blocks(channels: int) -> nn.Module:
+        return nn.Sequential(*(ConvNeXtBlock(channels, conv_mlp=True, norm_layer=PixelNorm) for _ in range(3)))
 
-        def blocks(channels: int) -> nn.Module:
-            return nn.Sequential(
-                *(ConvNeXtBlock(channels, conv_mlp=True, norm_layer=PixelNorm) for _ in range(3))
-            )
-
-        downsample = nn.Sequential(PixelNorm(128), nn.Conv2d(128, 256, 2, 2))
-        self.backbone = _named(
-            stem=nn.Sequential(nn.Conv2d(3, 128, 4, 4), PixelNorm(128, unbiased=False)),
-            stages=nn.Sequential(
-                _named(blocks=blocks(128)), _named(downsample=downsample, blocks=blocks(256))
-            ),
-        )
-        self.proj = nn.Conv2d(256, width, 2, 2)
-
-    def forward(self, images: Tensor) -> tuple[Tensor, Grid]:
-        features = self.proj(self.backbone(images))
-        return features.flatten(2).mT, features.shape[2:]
+    stem = nn.Sequential(nn.Conv2d(3, 128, 4, 4), PixelNorm(128, unbiased=False))
+    downsample = nn.Sequential(PixelNorm(128), nn.Conv2d(128, 256, 2, 2))
+    stages = nn.Sequential(_named(blocks=blocks(128)), _named(downsample=downsample, blocks=blocks(256)))
+    return _named(backbone=_named(stem=stem, stages=stages), proj=nn.Conv2d(256, width, 2, 2))
 
 
 class PixelNorm(nn.LayerNorm):
@@ -131,9 +117,9 @@ class Block(nn.Module):
         self.norm2 = _norm(width)
         self.mlp = ChannelProcessing(width, heads)
 
-    def forward(self, tokens: Tensor, grid: Grid) -> Tensor:
+    def forward(self, tokens: Tensor) -> Tensor:
         tokens = tokens.addcmul(self.gamma1, self.attn(self.norm1(tokens)))
-        gate, values = self.mlp(self.norm2(tokens), grid)
+        gate, values = self.mlp(self.norm2(tokens))
         return tokens.addcmul(self.gamma2 * gate, values)
 
 
@@ -146,13 +132,14 @@ class TokenMixing(nn.Module):
         self.proj = nn.Linear(width, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        parts = (self.q(tokens), *self.kv(tokens).chunk(2, dim=2))
-        query, key, value = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
-        return self.proj(F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2))
+        parts = (self.q(tokens), *self.kv(tokens).chunk(2, dim=3))
+        query, key, value = (p.flatten(1, 2).unflatten(2, (self.heads, -1)).transpose(1, 2) for p in parts)
+        mixed = F.scaled_dot_product_attention(query, key, value)
+        return self.proj(mixed.transpose(1, 2).reshape(tokens.shape))
 
 
 class ChannelProcessing(nn.Module):
-    """Gives a gate for each image and channel, (B, 1, D), and the values that it scales, (B, N, D)."""
+    """Gives a gate for each image and channel, and the values that it scales."""
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
@@ -161,26 +148,29 @@ class ChannelProcessing(nn.Module):
         self.norm_v = _norm(width)
         self.q = nn.Linear(width, width)
 
-    def forward(self, tokens: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         queries, keys = (
-            part.mT.softmax(dim=2).unflatten(1, (len(self.temperature), -1))
+            part.flatten(1, 2).mT.softmax(dim=2).unflatten(1, (len(self.temperature), -1))
             for part in (self.q(tokens), tokens)
         )
         gate = self.temperature * (queries * keys.mean(2, keepdim=True)).sum(3, keepdim=True).sigmoid()
-        return gate.flatten(1)[:, None], self.norm_v(self.mlp_v(tokens, grid))
+        return gate.view(len(tokens), 1, 1, -1), self.norm_v(self.mlp_v(tokens))
 
 
 class ConvolutionalMlp(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.gamma = nn.Parameter(torch.ones(4 * width))
-        self.fc1 = nn.Linear(width, 4 * width)
-        self.dwconv = LPI(4 * width)
-        self.fc2 = nn.Linear(4 * width, width)
+        wide = 4 * width
+        depthwise = partial(nn.Conv2d, wide, wide, 3, padding=1, groups=wide)
+        self.gamma = nn.Parameter(torch.ones(wide))
+        self.fc1 = nn.Linear(width, wide)
+        self.dwconv = _named(conv1=depthwise(), act=nn.GELU(), bn=nn.BatchNorm2d(wide), conv2=depthwise())
+        self.fc2 = nn.Linear(wide, width)
 
-    def forward(self, tokens: Tensor, grid: Grid) -> Tensor:
+    def forward(self, tokens: Tensor) -> Tensor:
         hidden = self.fc1(tokens)
-        return self.fc2(hidden.addcmul(self.gamma, self.dwconv(hidden, *grid)))
+        local = self.dwconv(hidden.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+        return self.fc2(hidden.addcmul(self.gamma, local))
 
 
 def _named(**layers: nn.Module) -> nn.Sequential:
