@@ -7,7 +7,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from feint.classification.attacks.gradient import Pgd
-from feint.classification.lesson import ClassifierLesson, FastFgsm, QuickPgd, augment
+from feint.classification.augmentation import augment
+from feint.classification.lesson import ClassifierLesson, FastFgsm, QuickPgd
 from feint.core.dice import Dice
 from feint.core.errors import InputError
 from feint.core.stats import rate
@@ -51,7 +52,7 @@ def test_adversarial_training_learns_the_sturdy_cue(tmp_path, options):
 
 
 def test_the_defaults_harden_a_network_from_scratch(tmp_path):
-    progress = run(built(convnet), two_cues(400), tmp_path, epochs=None).progress
+    progress = run(built(convnet), two_cues(400), tmp_path, epochs=10).progress
     assert progress.epochs[progress.best - 1].held_out["robust_accuracy"].value > 0.75
 
 
@@ -211,9 +212,24 @@ def test_augmentation_gives_every_shift_and_mirror_and_nothing_else():
     image = torch.rand(1, 3, 16, 20, generator=torch.Generator().manual_seed(0))
     padded = F.pad(image[0], [2] * 4)
     crops = [padded[:, top : top + 16, left : left + 20] for top in range(5) for left in range(5)]
-    for flip, allowed in ((False, crops), (True, crops + [crop.flip(2) for crop in crops])):
-        made = augment(image.expand(600, -1, -1, -1), Dice.of(0, range(600)), flip=flip)
+    for kind, allowed in (("crop", crops), ("crop-flip", crops + [crop.flip(2) for crop in crops])):
+        made = augment(image.expand(600, -1, -1, -1), Dice.of(0, range(600)), kind)
         assert torch.equal(made.unique(dim=0), torch.stack(allowed).unique(dim=0))
+
+
+@pytest.mark.parametrize(
+    ("where", "expected"),
+    [(slice(None), "crop-flip"), (slice(0, 8), "crop"), (slice(0, None, 2), "none")],
+    ids=["brightness", "left or right", "fine stripes"],
+)
+def test_the_default_augmentation_never_turns_one_class_into_another(tmp_path, where, expected):
+    labels = torch.arange(120) % 2
+    images = torch.full((120, 1, 16, 16), 0.1)
+    images[labels == 1, ..., where] = 0.9
+    if expected != "crop-flip":
+        images[labels == 0] = images[labels == 1].flip(3)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(256, 2))
+    assert run(model, (images, labels), tmp_path, attacks="none", augment=None).recipe["augment"] == expected
 
 
 def test_pgd_with_stated_steps_is_the_textbook_one(tmp_path, batches):

@@ -53,6 +53,7 @@ def built(make):
 
 
 def run(model, data, out, **options):
-    recipe = Recipe.parse({"eps": EPS, "epochs": 2, "precision": "fp32", "augment": "none"} | options)
+    options = {"eps": EPS, "epochs": 2, "precision": "fp32", "augment": "none"} | options
+    recipe = Recipe.parse({key: value for key, value in options.items() if value is not None})
     spec = model if isinstance(model, ModelSpec) else ModelSpec(model=model)
     return train(spec, DataSpec(path=data), recipe, out, progress=False)

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from feint.classification import verdicts
 from feint.classification.attacks import ClassifierAttack, Problem
 from feint.classification.attacks.gradient import Ifgsm, Mim, Pgd
+from feint.classification.augmentation import augment, harmless_augmentation
 from feint.classification.data import Examples
 from feint.classification.heads import head_of, load_for
 from feint.classification.models import Classifier
@@ -28,6 +29,8 @@ from feint.core.task import Attack, Cohort, Task
 __all__ = ["lesson", "load_for"]
 
 FASTEST_RATE = 3e-3
+SMALL_NETWORK = 2_000_000  # weights
+SCRATCH_UPDATES = 1500
 _CHEAPER = {"cw": {"rounds": 1, "steps": 20}, "apgd": {"steps": 10}}  # evaluation's defaults take hundreds
 
 
@@ -84,7 +87,7 @@ class _Practice(Problem):
     diverge: bool = False
 
     def search(self, objective: Misclassify, rule: StepRule, **options: Any) -> Found:
-        goal = _Diverge(self.scores) if self.diverge else objective
+        goal = _Diverge(self.engine.fast(self.clean)) if self.diverge else objective
         if self.diverge and options.get("start") is None:  # the divergence is flat at the clean image
             options["start"] = self.random_start()
         return search(self.engine, self.clean, self.threat, goal, rule, judge_last=False, **options)
@@ -108,19 +111,27 @@ class ClassifierLesson(Lesson):
             self.head is not None and not self.head.weight.any()
         ):  # it would hide every gradient from the attack
             nn.init.normal_(self.head.weight, std=0.01)
+        self.size = sum(weight.numel() for weight in model.parameters())
         # Large networks are nearly always fine-tuned and need small steps; small ones bear large steps.
-        self.rate = min((sum(weight.numel() for weight in model.parameters()) + 1) ** -0.5, FASTEST_RATE)
-        side = max(model.framing.size if model.framing else data.shape[1:])
-        count = min(len(data.ids), recipe.limit or len(data.ids))
-        sgd = recipe.optimizer == "sgd"
-        self.defaults = {
+        self.rate = min((self.size + 1) ** -0.5, FASTEST_RATE)
+        self.defaults = self._defaults()
+
+    def _defaults(self) -> dict[str, Any]:
+        recipe, sgd = self.recipe, self.recipe.optimizer == "sgd"
+        side = max(self.model.framing.size if self.model.framing else self.data.shape[1:])
+        count = min(len(self.data.ids), recipe.limit or len(self.data.ids))
+        batch_size = recipe.batch_size or (32 if count < 10_000 else 128 if side <= 64 else 64)
+        from_scratch = min(SCRATCH_UPDATES * batch_size // count, 60) if self.size < SMALL_NETWORK else 0
+        chosen = "augment" in recipe.model_fields_set
+        return {
             "attacks": ["pgd"],
-            "epochs": 10,
-            "batch_size": min(128 if side <= 64 else 64, 32 if count < 10_000 else 128),
+            "epochs": max(from_scratch, 10),
+            "batch_size": batch_size,
             "optimizer": "adamw",
             "lr": float(f"{min(self.rate * 100, 0.1) if sgd else self.rate:.1e}"),
             "weight_decay": 5e-4 if sgd else 0.05,
             "ramp": 0.3,
+            "augment": recipe.augment if chosen else harmless_augmentation(self.data),
         }
 
     def haste(self) -> Mapping[nn.Parameter, float]:
@@ -151,7 +162,9 @@ class ClassifierLesson(Lesson):
 
     def rehearse(self, batch: Batch) -> None:
         cohort = batch.cohort
-        self.engine = verdicts.Batch(cohort.engine, *self._load(cohort), cohort.dice, cohort.seed).engine
+        self.engine = verdicts.Batch(
+            cohort.engine, *self._load(cohort), cohort.dice, cohort.seed, clean_pass=False
+        ).engine
         self.gives_probabilities = self.engine is not cohort.engine
         if self.engine.fault and batch.attack.name != "none":
             raise InputError(f"this model cannot be attacked, so it cannot be hardened: {self.engine.fault}")
@@ -160,8 +173,7 @@ class ClassifierLesson(Lesson):
         """The clean images, their labels, and attacked versions of the last of them."""
         clean, labels = self._load(batch.cohort)
         dice = batch.cohort.dice
-        if self.recipe.augment != "none":
-            clean = augment(clean, dice, flip=self.recipe.augment == "crop-flip")
+        clean = augment(clean, dice, self.recipe.augment)
         if batch.clean == len(clean):
             return clean, labels, clean[:0]
         rows = slice(batch.clean, None)
@@ -169,11 +181,12 @@ class ClassifierLesson(Lesson):
 
     def _attacked(self, batch: Batch, clean: Tensor, labels: Tensor, dice: Dice) -> Tensor:
         assert isinstance(batch.attack, ClassifierAttack)
-        attack, trades = batch.attack.for_transfer(), self.recipe.loss == "trades"
+        attack = batch.attack.for_transfer()
         plain = isinstance(attack, _PLAIN) and attack.target is None
-        scores = self.engine.fast(clean) if trades or not plain else clean.new_empty(len(clean), 0)
-        given = self.engine, clean, labels, scores, batch.threat, dice, attack.targets(scores, labels, dice)
-        found = attack.run(_Practice(*given, diverge=trades) if plain else Problem(*given, batch.cohort.seed))
+        given = self.engine, clean, labels, batch.threat, dice, None, batch.cohort.seed
+        problem = _Practice(*given, diverge=self.recipe.loss == "trades") if plain else Problem(*given)
+        problem.targets = attack.targets(problem, self.data.outputs)
+        found = attack.run(problem)
         images = found if isinstance(found, Tensor) else found.inputs
         return images if plain else batch.threat.project(clean, images.detach())
 
@@ -200,17 +213,3 @@ class ClassifierLesson(Lesson):
 
 
 lesson = ClassifierLesson
-
-
-def augment(images: Tensor, dice: Dice, *, flip: bool) -> Tensor:
-    """Shift each image by up to an eighth of its side, on black, and mirror half of them."""
-    count, channels, height, width = images.shape
-    reach = min(height, width) // 8
-    span, draws = 2 * reach + 1, dice.child("augment").seeds[:, None]  # a seed is itself a random number
-    rows = draws % span + torch.arange(height, device=images.device)
-    columns = draws // span % span + torch.arange(width, device=images.device)
-    if flip:
-        columns = torch.where(draws // span**2 % 2 == 1, columns.flip(1), columns)
-    places = rows[:, :, None] * (width + 2 * reach) + columns[:, None]
-    padded = F.pad(images, [reach] * 4).flatten(2)
-    return padded.gather(2, places.view(count, 1, -1).expand(-1, channels, -1)).view_as(images)

@@ -64,7 +64,7 @@ class Recipe(Settings):
     average: _Share = 0.0
     """Judge and save a moving average of the weights with this decay, such as 0.995."""
     augment: Literal["none", "crop", "crop-flip"] = "crop-flip"
-    """Random shifts and mirroring of the training inputs. Use crop for digits and text."""
+    """Random shifts and mirroring of the training inputs. Default for classifiers: what the classes bear."""
     holdout: Annotated[Number, Field(gt=0, lt=1)] = 0.1
     """The share of the training examples, at most 1,000, kept back to choose the best epoch."""
     limit: _Count | None = None

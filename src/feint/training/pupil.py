@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from feint.core.errors import InputError
 from feint.core.lesson import Lesson
+from feint.core.precision import PLANS
 from feint.core.rewrites import FasterOperators
 from feint.training.team import Team
 
@@ -87,9 +88,11 @@ class Pupil:
         device = self.team.device.type
         with self._learning():
             with ExitStack() as modes:
-                modes.enter_context(torch.autocast(device, torch.bfloat16, self.precision == "bf16"))
+                modes.enter_context(
+                    torch.autocast(device, torch.bfloat16, PLANS[self.precision] == torch.bfloat16)
+                )
                 if self.precision != "fp32" and device == "cpu":
-                    modes.enter_context(FasterOperators())
+                    modes.enter_context(FasterOperators(int8=False))
                 loss = self.loss(examples) * share
             loss.backward()
         norm = nn.utils.get_total_norm([weight.grad for weight in self.weights if weight.grad is not None])
