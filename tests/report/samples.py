@@ -113,9 +113,12 @@ def study(models=5, name="timm:deit_small_patch16_224.fb_in1k"):
         transfer(a, b, 9 * (i + j), 80) for i, a in enumerate(names[:4]) for j, b in enumerate(names[:4])
     ]
     test = Comparison(
-        **{"data": "photos", "defence": None, "attack": "auto", "norm": "linf", "eps": 4 / 255},
-        **{"metric": "robust_accuracy", "first": names[0], "second": names[1], "p_value": 0.004},
+        **result(attack="auto").model_dump(include={"data", "defence", "attack", "norm", "eps"}),
+        metric="robust_accuracy",
+        first=names[0],
+        second=names[1],
         difference=Estimate(value=-0.09, low=-0.15, high=-0.04, n=100),
+        p_value=0.004,
     )
     return summary(
         *results,

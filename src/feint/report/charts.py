@@ -13,6 +13,8 @@ from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
 from feint.core.figures import Bars, Lines, Radar, Series
 
+Chart = Lines | Bars | Radar
+
 COLOURS = [
     "#2f5fd0",
     "#d9480f",
@@ -26,6 +28,8 @@ COLOURS = [
     "#495057",
 ]
 WIDTH = 4.8
+MAX_SERIES = 20
+MAX_CATEGORIES = 60
 
 _STYLE = {
     "svg.fonttype": "none",
@@ -52,7 +56,23 @@ def coloured(series: Sequence[Series]) -> Iterator[tuple[Series, str]]:
     return zip(series, itertools.cycle(COLOURS))
 
 
-def draw(figure: Lines | Bars | Radar) -> str:
+def trimmed(figure: Chart) -> Chart:
+    """No more series and categories than can be read, with a caption that says so."""
+    series, changes, cuts = figure.series[:MAX_SERIES], {}, []
+    if len(figure.series) > MAX_SERIES:
+        cuts.append(f"Showing {MAX_SERIES} of {len(figure.series):,} series.")
+    if not isinstance(figure, Lines) and len(figure.categories) > MAX_CATEGORIES:
+        cuts.append(f"Showing {MAX_CATEGORIES} of {len(figure.categories):,} categories.")
+        changes = {"categories": figure.categories[:MAX_CATEGORIES]}
+        series = [
+            each.model_copy(update={key: getattr(each, key)[:MAX_CATEGORIES] for key in ("y", "low", "high")})
+            for each in series
+        ]
+    caption = " ".join([figure.caption, *cuts]).strip()
+    return figure.model_copy(update={"series": series, "caption": caption, **changes})
+
+
+def draw(figure: Chart) -> str:
     """An ``<svg>`` element. Margins are fixed, since fitting them would triple the time."""
     with matplotlib.style.context(_STYLE, after_reset=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser sets the text, in its own fonts

@@ -22,29 +22,38 @@ from feint.report.reading import (
 )
 
 SIGNIFICANCE = 0.05
+EASY_COLUMNS = 8
+"""A wider table of several budgets is split into one for each."""
 
 
 def side_by_side(summary: Summary) -> list[Grid]:
     """For each data set that several models met, the models against the attacks."""
     grids = []
     for data, results in grouped([*direct(summary), *combined(summary)], lambda r: r.data).items():
-        models = grouped(results, subject)
         strikes = [result for result in results if attacked(result)]
-        if len(models) < 2 or not strikes:
-            continue
-        columns = list(grouped(strikes, _column))
-        scale = _scale(summary, strikes)
-        rows = []
-        for name, own in models.items():
-            cells = {_column(result): _tinted(summary, result, scale) for result in own}
-            before = next(filter(None, (clean(summary, result) for result in own)), None)
-            rows.append([Cell(name), Cell.of(before), *(cells.get(c, Cell()) for c in columns[:MAX_COLUMNS])])
-        header = [Cell("Model"), Cell("Clean"), *columns]
-        if not any(row[1].text for row in rows):
-            for row in (header, *rows):
-                del row[1]
-        grids.append(Grid(f"{_measured(summary, strikes)} on {data}", header, rows))
+        cleans = {subject(result): figure for result in results if (figure := clean(summary, result))}
+        budgets = grouped(strikes, lambda result: result.budget)
+        swept = len(budgets) > len({result.norm for result in strikes})
+        wide = swept and len(grouped(strikes, _column)) > EASY_COLUMNS
+        for part in budgets.values() if wide else [strikes]:
+            if len(grouped(part, subject)) > 1:
+                grids.append(_matrix(summary, data, part, cleans))
     return grids
+
+
+def _matrix(summary: Summary, data: str, results: Sequence[Result], cleans: dict[str, Reading]) -> Grid:
+    columns, scale = list(grouped(results, _column)), _scale(summary, results)
+    rows = []
+    for name, own in grouped(results, subject).items():
+        # Attacks with different goals each have a worst case; the cell takes the most damaging.
+        cells = {
+            column: max((_tinted(summary, r, scale) for r in alike), key=lambda cell: cell.damage or 0)
+            for column, alike in grouped(own, _column).items()
+        }
+        before = [Cell.of(cleans.get(name))] if cleans else []
+        rows.append([Cell(name), *before, *(cells.get(column, Cell()) for column in columns[:MAX_COLUMNS])])
+    header = [Cell("Model"), *([Cell("Clean")] if cleans else []), *columns]
+    return Grid(f"{_measured(summary, results)} on {data}", header, rows)
 
 
 def paired_tests(summary: Summary) -> list[Grid]:
@@ -104,7 +113,8 @@ def transfers(summary: Summary) -> list[Grid]:
     grids = []
     transferred = [result for result in summary.results if result.source is not None]
     for (data, attack), results in grouped(transferred, lambda r: (r.data, assault(r))).items():
-        targets = list(grouped(results, subject))
+        order = {model: place for place, model in enumerate(grouped(results, lambda r: r.source))}
+        targets = list(grouped(sorted(results, key=lambda r: order.get(r.model, len(order))), subject))
         scale = _scale(summary, results)
         rows = []
         for source, own in grouped(results, lambda result: result.source or "").items():
@@ -125,10 +135,9 @@ def budget_curves(summary: Summary) -> list[Lines]:
     for axes, results in grouped(scored, _axes).items():
         data, norm, name = axes
         several = len(grouped(results, subject)) > 1
-        lines = (
-            grouped(worst.get(axes, results), subject) if several else grouped(results, lambda r: r.attack)
-        )
-        if all(len({result.eps for result in line}) < 2 for line in lines.values()):
+        lines = grouped(worst.get(axes, []), subject) if several else grouped(results, lambda r: r.attack)
+        lines = {label: line for label, line in lines.items() if len({result.eps for result in line}) > 1}
+        if not lines:
             continue
         measure = metric(summary, name)
         unit, levels = show_budget(norm, 0).rpartition(" ")[0], norm == "linf"
@@ -166,7 +175,7 @@ def _curve(summary: Summary, label: str, results: Sequence[Result], stretch: flo
 
 
 def _column(result: Result) -> Cell:
-    return Cell("Worst case" if result.role == "worst" else result.attack, result.budget, style="name")
+    return Cell("Worst case" if result.role == "worst" else result.attack, result.budget)
 
 
 def _trial(result: Result) -> tuple[str, str, str, str, float]:
@@ -210,7 +219,7 @@ def _paired(summary: Summary, test: Comparison) -> list[Cell]:
     if test.p_value < SIGNIFICANCE and gap.merit:
         better = Cell(test.first if gap.merit > 0 else test.second, style="strong")
     else:
-        better = Cell("not shown", style="aside")
+        better = Cell("too close to call", style="aside")
     return [
         Cell(test.first),
         Cell(test.second),

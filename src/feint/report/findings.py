@@ -50,14 +50,17 @@ class Finding:
         best, worst = self.standings[0], self.standings[-1]
         result, label = worst.result, in_sentence(worst.figure.metric.label)
         if best is worst:
-            attack = f"under {assault(result)}" if attacked(result) else "with no attack"
-            return f"On {result.data} {attack}, the {label} of {subject(result)} is {worst}."
+            what, interval = f"the {label} of {subject(result)}", f"(95% interval {worst.figure.interval})"
+            if not attacked(result):
+                return f"On {result.data}, with no attack, {what} is {worst.figure} {interval}."
+            start = f" from {worst.clean} when clean" if worst.clean else ""
+            return f"On {result.data}, {assault(result)} takes {what}{start} to {worst.figure} {interval}."
         where = f"On {result.data} " + (f"at {result.budget}" if attacked(result) else "with no attack")
         if best.figure.merit == worst.figure.merit:
-            return f"{where}, the {label} of all {len(self.standings)} models is {worst.figure}."
+            return f"{where}, every model's {label} is {worst.figure} (95% interval {worst.figure.interval})."
         return (
-            f"{where}, the best {label} is that of {subject(best.result)}, {best}, "
-            f"and the worst that of {subject(result)}, {worst}."
+            f"{where}, {subject(best.result)} has the best {label}: {best}. "
+            f"{subject(result)} has the worst: {worst}."
         )
 
 

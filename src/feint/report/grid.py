@@ -32,6 +32,7 @@ class Grid:
     title: str
     header: Sequence[Cell]
     rows: Sequence[Sequence[Cell]]
+    """A row of one cell under a longer header is a heading for the rows below it."""
     caption: str = ""
     labels: int = 1
     """How many leading columns hold names, not figures."""

@@ -119,6 +119,7 @@ def _draw(item: Grid | Figure) -> Markup:
             return blocks.gallery(item, MAX_STRIPS)
     from feint.report import charts  # matplotlib takes longer to import than a page takes to build
 
+    item = charts.trimmed(item)
     return blocks.chart(item, Markup(charts.draw(item)), list(charts.coloured(item.series)))
 
 
@@ -133,10 +134,9 @@ def _title(runs: Sequence[Run], summary: Summary) -> str:
 
 def _warnings(summary: Summary) -> dict[str, str]:
     """Each warning once, with the results that it is about."""
-    everything = [*summary.results, *summary.worst_case, *summary.context]
-    raised = [(text, r) for r in everything for text in (r.inconclusive, *r.warnings) if text]
+    raised = [(text, r) for r in (*summary.results, *summary.context) for text in r.warnings]
     return {
-        text: some(f"{subject(r)} on {r.data}, {assault(r)}" for _, r in pairs if r.role != "worst")
+        text: some((f"{subject(r)} on {r.data}, {assault(r)}" for _, r in pairs), between="; ")
         for text, pairs in grouped(raised, lambda pair: pair[0]).items()
     }
 

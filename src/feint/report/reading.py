@@ -96,10 +96,10 @@ def heading(label: str) -> str:
     return label[:1].upper() + label[1:]
 
 
-def some(names: Iterable[str], limit: int = 3) -> str:
+def some(names: Iterable[str], limit: int = 3, between: str = ", ") -> str:
     distinct = list(dict.fromkeys(names))
     rest = len(distinct) - limit
-    return ", ".join(distinct[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
+    return between.join(distinct[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:

@@ -30,34 +30,39 @@ def table(summary: Summary) -> tuple[list[str], list[list[str]]]:
     """The header and rows of the compact results table, as plain text."""
     transferred = [result for result in summary.results if result.source is not None]
     results = [*_with_worst_cases(summary), *summary.context, *transferred]
-    names, _ = _names(results)
+    names = [
+        (title, [Cell(name(result)) for result in results])
+        for title, name in _NAMES.items()
+        if len(set(map(name, results))) > 1
+    ]
     *before, (label, figures) = _headlines(summary, results)
     columns = [
         *names,
+        *_threats(results),
         *before,
         (label, figures),
         ("95% interval", [Cell(cell.note) for cell in figures]),
         *_measures(summary, results, _secondary(summary, results)[:1] if _alike(results) else []),
-        ("n", [Cell(f"{result.n:,}") for result in results]),
+        ("n", [_count(summary, result) for result in results]),
         ("Time", [_cost(result) for result in results]),
     ]
-    grid = _grid("", columns, len(names))
-    return [cell.text for cell in grid.header], [[cell.text for cell in row] for row in grid.rows]
+    kept = [(title, [cell.text for cell in cells]) for title, cells in _filled(columns)]
+    return [title for title, _ in kept], [
+        list(row) for row in zip(*(texts for _, texts in kept), strict=True)
+    ]
 
 
 def overviews(summary: Summary) -> list[Grid]:
     """For each task, the headline, the measures next in importance and the cost."""
     grids = []
     for task, results in grouped(_with_worst_cases(summary), lambda result: result.task).items():
-        names, shared = _names(results)
         columns = [
-            *names,
             *_headlines(summary, results),
             *_measures(summary, results, _secondary(summary, results)[:3]),
-            ("n", [Cell(f"{result.n:,}") for result in results]),
+            ("n", [_count(summary, result) for result in results]),
             ("Cost", [_cost(result) for result in results]),
         ]
-        grids.append(_grid(heading(task), columns, len(names), shared))
+        grids.append(_grid(heading(task), results, columns))
     return grids
 
 
@@ -65,46 +70,35 @@ def particulars(summary: Summary) -> list[Grid]:
     """For each task, every measure and setting of every result."""
     grids = []
     for task, results in grouped([*summary.results, *summary.context], lambda result: result.task).items():
-        names, shared = _names(results)
         measured = list(dict.fromkeys(name for result in results for name in result.metrics))
         columns = [
-            *names,
             *_measures(summary, results, measured),
             ("Search precision", [Cell(result.precision or "") for result in results]),
             ("Settings", [Cell(note=_settings(result), style="prose") for result in results]),
         ]
-        grids.append(_grid(heading(task), columns, len(names), shared))
+        grids.append(_grid(heading(task), results, columns))
     return grids
 
 
 def _with_worst_cases(summary: Summary) -> list[Result]:
     """The direct results, each worst case following its model's attacks."""
-    groups = grouped([*direct(summary), *combined(summary)], lambda result: (subject(result), result.data))
+    groups = grouped([*direct(summary), *combined(summary)], _about)
     return [result for results in groups.values() for result in results]
 
 
-def _names(results: Sequence[Result]) -> tuple[list[Column], str]:
-    """The columns that tell results apart, and a line with what all of them share."""
-    varying = [
-        (title, [Cell(name(result)) for result in results])
-        for title, name in _NAMES.items()
-        if len(set(map(name, results))) > 1
+def _threats(results: Sequence[Result]) -> list[Column]:
+    attacks = [
+        Cell("worst case", result.attack, style="strong") if result.role == "worst" else Cell(_attack(result))
+        for result in results
     ]
-    first = results[:1]
-    shared = [
-        f"{title}: {name(r)}" for r in first for title, name in _NAMES.items() if title not in dict(varying)
-    ]
-    attacks = [Cell(_attack(result), style="strong" * (result.role == "worst")) for result in results]
     budgets = [Cell(result.budget if attacked(result) else "", style="whole") for result in results]
-    return [*varying, ("Attack", attacks), ("Budget", budgets)], " · ".join(shared)
+    return [("Attack", attacks), ("Budget", budgets)]
 
 
 def _attack(result: Result) -> str:
     if result.source is not None:
         return f"{result.attack} made on {result.source}"
-    return {"worst": "worst case", "unaware": f"{result.attack}, unaware of the defence"}.get(
-        result.role, result.attack
-    )
+    return result.attack + ", unaware of the defence" * (result.role == "unaware")
 
 
 def _alike(results: Sequence[Result]) -> bool:
@@ -112,7 +106,7 @@ def _alike(results: Sequence[Result]) -> bool:
 
 
 def _headlines(summary: Summary, results: Sequence[Result]) -> list[Column]:
-    figures = [headline(summary, result) for result in results]
+    figures = [headline(summary, r) if attacked(r) else clean(summary, r) for r in results]
     cells = [Cell.of(figure, "strong") if figure else INCONCLUSIVE for figure in figures]
     before = [Cell.of(clean(summary, result) if attacked(result) else None) for result in results]
     labels = [heading(figure.metric.label) if figure else "" for figure in figures]
@@ -135,6 +129,12 @@ def _measures(summary: Summary, results: Sequence[Result], names: Sequence[str])
     ]
 
 
+def _count(summary: Summary, result: Result) -> Cell:
+    """The examples behind the headline, which may be fewer than were run."""
+    figure = headline(summary, result)
+    return Cell(f"{figure.estimate.n if figure else result.n:,}")
+
+
 def _cost(result: Result) -> Cell:
     cost = result.cost
     if result.role == "worst" or not attacked(result):
@@ -148,9 +148,19 @@ def _settings(result: Result) -> str:
     return ", ".join(f"{key}={value}" for key, value in settings.items() if value is not None)
 
 
-def _grid(title: str, columns: Sequence[Column], labels: int, caption: str = "") -> Grid:
-    """A grid of the columns that are not empty."""
-    kept = [index for index, (_, cells) in enumerate(columns) if any(c.text or c.note for c in cells)]
-    rows = list(zip(*(columns[index][1] for index in kept), strict=True))
-    header = [Cell(columns[index][0]) for index in kept]
-    return Grid(title, header, rows, caption, labels=sum(index < labels for index in kept))
+def _about(result: Result) -> str:
+    return f"{subject(result)} on {result.data}"
+
+
+def _filled(columns: Sequence[Column]) -> list[Column]:
+    return [(title, cells) for title, cells in columns if any(cell.text or cell.note for cell in cells)]
+
+
+def _grid(title: str, results: Sequence[Result], figures: Sequence[Column]) -> Grid:
+    """The results' rows, under a heading for each model and data set."""
+    names = _filled(_threats(results))
+    columns = [*names, *_filled(figures)]
+    rows = []
+    for about, places in grouped(range(len(results)), lambda place: _about(results[place])).items():
+        rows += [[Cell(about)], *([cells[place] for _, cells in columns] for place in places)]
+    return Grid(title, [Cell(name) for name, _ in columns], rows, labels=len(names))
