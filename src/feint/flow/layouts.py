@@ -10,8 +10,6 @@ from feint.core.files import child, entries
 from feint.core.images import SUFFIXES, image_files
 
 KITTI_FRAMES = ("image_2", "colored_0", "image_0")
-KITTI_INTERVAL = 0.1
-SINTEL_INTERVAL = 1 / 24
 SINTEL_PASSES = ("clean", "final", "albedo")
 TRUTH_SUFFIXES = {".flo", ".png"}
 
@@ -31,8 +29,6 @@ class Layout:
     pairs: list[PairFiles]
     root: Path
     """The folder that holds ``semantic`` and ``instance``, if there are labels."""
-    interval: float | None = None
-    """Seconds between the frames, where the data set fixes them."""
     kitti: bool = False
     notes: list[str] = field(default_factory=list)
 
@@ -84,7 +80,7 @@ def _kitti(folder: Path) -> Layout | None:
         if second not in frames:
             raise InputError(f"{frames[first]} has no second frame; add {second}.png or remove it")
         pairs.append(PairFiles(scene, frames[first], frames[second], truths.get(first), (first, scene)))
-    return Layout(pairs, folder, KITTI_INTERVAL, kitti=True)
+    return Layout(pairs, folder, kitti=True)
 
 
 def _sintel(folder: Path, rendering: str | None) -> Layout | None:
@@ -106,13 +102,14 @@ def _sintel(folder: Path, rendering: str | None) -> Layout | None:
                 pairs.append(PairFiles(name, first, second, truths.get(first.stem.lower()), names))
     if not pairs:
         return None
-    return Layout(pairs, root, SINTEL_INTERVAL, notes=[f"Sintel's {scenes[0].parent.name} pass."])
+    return Layout(pairs, root, notes=[f"Sintel's {scenes[0].parent.name} pass."])
 
 
 def _middlebury(folder: Path) -> Layout | None:
     """A folder per scene; as downloaded, frames and ground truth are in trees of their own."""
     inner = child(folder, "other-data", "other-data-gray", "eval-data", "eval-data-gray") or folder
     scenes = [inner] if "frame10" in by_stem(inner) else _folders(inner)
+    scenes = [scene for scene in scenes if scene.name.lower() not in ("semantic", "instance")]
     truth_tree = child(folder, "other-gt-flow") or child(folder.resolve().parent, "other-gt-flow")
     pairs = []
     for scene in scenes:

@@ -1,27 +1,32 @@
 """Optical flow as a task."""
 
-import inspect
+import copy
+from collections.abc import Sequence
 from pathlib import Path
 
-from torch import nn
-
 from feint.core import video
-from feint.core.specs import DataSpec
-from feint.core.task import Task
+from feint.core.figures import Figure
+from feint.core.specs import DataSpec, ModelSpec
+from feint.core.stats import Estimate
+from feint.core.task import Cohort, Defence, Finished, Record, Task
+from feint.flow import metrics as scoring
+from feint.flow.attacks import ATTACKS
+from feint.flow.data import Pairs, open_pairs
+from feint.flow.figures import figures
 from feint.flow.layouts import recognise
+from feint.flow.models import MODELS, FlowModel, is_flow_model, load
+from feint.flow.trial import FlowTrial
 
 
 class FlowTask(Task):
     name = "flow"
-    models = dict.fromkeys(
-        ["raft_small", "raft_large", "hd3", "vcn", "liteflownet", "ppac", "horn_schunck", "ptlflow:"], ""
-    )
+    models = MODELS
+    attacks = ATTACKS
+    metrics = scoring.METRICS
+    default_eps = {"linf": 2 / 255, "l2": 5.0, "mean-l1": 4e-3}  # noqa: RUF012
 
     def claims_model(self, model: object) -> bool:
-        if not isinstance(model, nn.Module):
-            return False
-        arguments = inspect.signature(model.forward).parameters.values()
-        return sum(a.default is a.empty and a.kind <= a.POSITIONAL_OR_KEYWORD for a in arguments) == 2
+        return is_flow_model(model)
 
     def claims_data(self, spec: DataSpec) -> bool:
         if not isinstance(spec.path, Path | str) or spec.box is not None:
@@ -29,6 +34,34 @@ class FlowTask(Task):
         path = Path(spec.path)
         return recognise(path) is not None if path.is_dir() else path.suffix.lower() in video.SUFFIXES
 
+    def load_model(self, spec: ModelSpec) -> FlowModel:
+        return load(spec)
 
-FlowTask.__abstractmethods__ = frozenset()
+    def open_data(self, spec: DataSpec, model: FlowModel, *, training: bool = False) -> Pairs:
+        return open_pairs(spec)
+
+    def defend(self, model: FlowModel, defence: Defence) -> FlowModel:
+        defended = copy.copy(model)
+        defended.defences = (defence, *model.defences)
+        return defended
+
+    def trial(self, cohort: Cohort) -> FlowTrial:
+        return FlowTrial(cohort)
+
+    def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
+        return scoring.summarise(records)
+
+    def score(self, record: Record) -> float | None:
+        return record.get("target_shift")
+
+    def inconclusive(self, records: Sequence[Record]) -> str | None:
+        return scoring.inconclusive(records)
+
+    def caveats(self, records: Sequence[Record]) -> list[str]:
+        return scoring.caveats(records)
+
+    def figures(self, finished: Sequence[Finished]) -> list[Figure]:
+        return figures(finished)
+
+
 TASK = FlowTask()

@@ -1,0 +1,194 @@
+"""Flow models by name, and a user's own."""
+
+import inspect
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlparse
+
+import torch
+from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
+from torch import nn
+
+from feint.core.errors import InputError, unknown
+from feint.core.parts import Number, Settings
+from feint.core.specs import ModelSpec
+from feint.core.weights import load_weights, read_weights
+from feint.flow.models.base import FlowModel
+from feint.flow.models.lucas_kanade import LucasKanade
+from feint.flow.models.own import Own
+from feint.flow.models.ppac import Ppac, Refiner
+from feint.flow.models.raft import Raft, torchvision_keys
+from feint.flow.models.zoo import Zoo, import_ptlflow
+
+MODELS = {
+    "raft_small": "RAFT-small, with torchvision's or the authors' weights; options: iterations, checkpoint",
+    "raft_large": "RAFT, with torchvision's or the authors' weights; options: iterations, checkpoint",
+    "hd3": "HD3, as ptlflow:hd3",
+    "vcn": "VCN, as ptlflow:vcn",
+    "liteflownet": "LiteFlowNet, as ptlflow:liteflownet",
+    "ppac": "The PPAC refiner (--weights) on ptlflow's hd3_ctxt; option: checkpoint",
+    "lucas_kanade": "Coarse-to-fine Lucas-Kanade, which needs no weights; options: iterations, window, damping",
+    "ptlflow:": "Any model of ptlflow (the ptlflow extra); options: checkpoint, and the model's own",
+}
+UNTRAINED = "none"
+"""As `checkpoint`, asks for random weights."""
+
+
+class _OwnOptions(Settings):
+    multiple: PositiveInt = 1
+
+
+class _RaftOptions(Settings):
+    iterations: PositiveInt = 12
+    checkpoint: str = "default"
+
+
+class _LucasKanadeOptions(Settings):
+    iterations: PositiveInt = 2
+    window: int = Field(9, ge=3)
+    damping: Number = Field(1e-4, gt=0)
+
+
+def is_flow_model(model: object) -> bool:
+    """Whether it is a module that needs two inputs, or one of ptlflow's."""
+    if isinstance(model, Path):
+        from feint.core.onnx import load_onnx
+
+        shapes = load_onnx(model).input_shapes
+        return len(shapes) == 2 and shapes[0] == shapes[1]  # a tracker's template is smaller than its search
+    if not isinstance(model, nn.Module):
+        return False
+    arguments = inspect.signature(model.forward).parameters.values()
+    needed = sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in arguments)
+    return needed == 2 or _is_a(model, "ptlflow", "BaseModel")
+
+
+def load(spec: ModelSpec) -> FlowModel:
+    if isinstance(spec.model, FlowModel):
+        if spec.options or spec.size or spec.normalize:
+            raise InputError("this flow model is loaded already; give its options to `load_model`")
+        return spec.model
+    model = _named(spec.model.lower(), spec) if isinstance(spec.model, str) else _wrapped(spec)
+    if spec.normalize and not isinstance(model, Own):
+        raise InputError(f"'{spec.label}' normalises its frames itself; leave --normalize out")
+    model.size = spec.size or model.size
+    return model
+
+
+def _is_a(model: object, module: str, name: str) -> bool:
+    """`isinstance` without an import: an instance's module is loaded already."""
+    return isinstance(model, getattr(sys.modules.get(module), name, ()))
+
+
+def _options(kind: Any, spec: ModelSpec) -> Any:
+    return kind.parse(spec.options, where=f"model '{spec.label}'")
+
+
+def _wrapped(spec: ModelSpec) -> FlowModel:
+    network, size = spec.model, None
+    if _is_a(network, "torchvision.models.optical_flow.raft", "RAFT"):
+        return Raft(network, _options(_RaftOptions, spec).iterations)
+    if _is_a(network, "ptlflow", "BaseModel"):
+        return Zoo(network)
+    if isinstance(network, Path):
+        from feint.core.onnx import load_onnx
+
+        network = load_onnx(network)
+        if len(network.input_shapes) != 2:
+            raise InputError(f"{spec.model} must take two frames, each (batch, 3, height, width)")
+        if spec.weights is not None:
+            load_weights(network, read_weights(spec.weights), spec.weights)
+        size = sides if all(sides := network.input_shapes[0][2:]) else None
+    if not isinstance(network, nn.Module):
+        raise InputError(
+            f"a flow model is a torch.nn.Module that takes two frames, not a {type(network).__name__}"
+        )
+    model = Own(network, spec.normalize, _options(_OwnOptions, spec).multiple)
+    model.size = size  # type: ignore[assignment]
+    return model
+
+
+def _named(name: str, spec: ModelSpec) -> FlowModel:
+    if name in ("raft_small", "raft_large"):
+        return _raft(name, spec)
+    if name == "ppac":
+        return _ppac(spec)
+    if name == "lucas_kanade":
+        if spec.weights is not None:
+            raise InputError("lucas_kanade has no weights; leave --weights out")
+        return Own(LucasKanade(**dict(_options(_LucasKanadeOptions, spec))), None, 1)
+    return Zoo(_from_ptlflow(name.removeprefix("ptlflow:"), spec.weights, spec.options))
+
+
+def _raft(name: str, spec: ModelSpec) -> Raft:
+    from torchvision.models import get_model, get_model_weights
+
+    options, network = _options(_RaftOptions, spec), get_model(name)
+    published = {key: each.url for key, each in get_model_weights(name).__members__.items()}
+    if path := spec.weights or _published(options.checkpoint, published):
+        load_weights(network, torchvision_keys(read_weights(path)), path)
+    return Raft(network, options.iterations)
+
+
+def _ppac(spec: ModelSpec) -> Ppac:
+    if spec.weights is None:
+        raise InputError("ppac needs --weights: the authors' flow_refinement_kitti.pth or another refiner")
+    weights = read_weights(spec.weights)
+    whole = any(key.startswith("hd3.") for key in weights)  # as training saves it
+    options = spec.options | ({"checkpoint": UNTRAINED} if whole else {})
+    model = Ppac(_from_ptlflow("hd3_ctxt", None, options), Refiner())
+    load_weights(
+        model.network if whole else nn.ModuleDict({"refinement_net": model.network.refinement_net}),
+        weights,
+        spec.weights,
+    )
+    return model
+
+
+def _from_ptlflow(name: str, weights: Path | None, options: Mapping[str, Any]) -> nn.Module:
+    ptlflow = import_ptlflow()
+    if name not in ptlflow.get_model_names():
+        raise unknown("ptlflow model", name, ptlflow.get_model_names())
+    kind, options = ptlflow.get_model_reference(name), dict(options)
+    published = getattr(kind, "pretrained_checkpoints", {})
+    checkpoint = str(
+        options.pop("checkpoint", "kitti" if "kitti" in published else next(iter(published), ""))
+    )
+    if "iters" in (declared := inspect.signature(kind).parameters) and name in ("raft", "raft_small"):
+        options.setdefault("iters", options.pop("iterations", 12))
+    for key, value in options.items():
+        if key not in declared:
+            raise unknown(f"option of {name}:", key, ["checkpoint", *declared.keys() - {"kwargs"}])
+        try:  # the command line gives text
+            options[key] = TypeAdapter(declared[key].annotation).validate_python(value)
+        except ValidationError as error:
+            raise InputError(f"{name}: {key}: {error.errors()[0]['msg']}") from error
+    network = kind(**options)
+    if path := weights or _published(checkpoint, published):
+        tensors = {key.removeprefix("hd3net."): tensor for key, tensor in read_weights(path).items()}
+        load_weights(network, tensors, path)
+        if path.suffix == ".ckpt":  # ptlflow's own also hold settings, such as the size trained at
+            ptlflow.restore_model(network, str(path))
+    return network
+
+
+def _published(checkpoint: str, urls: Mapping[str, str]) -> Path | None:
+    """The file of a checkpoint, given as a path or by a name; that is downloaded once into torch's cache."""
+    if checkpoint.lower() == UNTRAINED:
+        return None
+    url = {name.lower(): url for name, url in urls.items()}.get(checkpoint.lower())
+    if url is None:
+        if Path(checkpoint).is_file():
+            return Path(checkpoint)
+        raise unknown("checkpoint", checkpoint, urls) if urls else InputError("this model needs --weights")
+    path = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(url).path).name)
+    if not path.is_file():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        fingerprint = torch.hub.HASH_REGEX.search(path.name)
+        try:
+            torch.hub.download_url_to_file(url, str(path), fingerprint and fingerprint[1])
+        except (OSError, RuntimeError) as error:
+            raise InputError(f"cannot download {url} ({error}); fetch it and pass it as --weights") from error
+    return path
