@@ -91,12 +91,13 @@ def draw(figure: Chart) -> str:
 def _lines(figure: Lines) -> Canvas:
     canvas = Canvas((WIDTH, 3.1))
     axes = canvas.add_axes((0.15, 0.16, 0.81, 0.8), xlabel=figure.x_label, ylabel=figure.y_label)
+    shade = 0.3 / (len(figure.series) + 1)  # overlapping bands must not hide the lines
     for series, colour in coloured(figure.series):
         x, y = series.x or range(len(series.y)), np.array(series.y, dtype=float)
         marker = "o" if len(y) <= 16 else ""
         axes.plot(x, y, color=colour, linestyle="--" if series.dashed else "-", marker=marker)
         if series.low and series.high:
-            axes.fill_between(x, series.low, series.high, color=colour, alpha=0.1, linewidth=0)
+            axes.fill_between(x, series.low, series.high, color=colour, alpha=shade, linewidth=0)
     if figure.log_x:
         axes.set_xscale("log")
         axes.xaxis.set_major_formatter("{x:g}")

@@ -121,9 +121,7 @@ def transfers(summary: Summary) -> list[Grid]:
             cells = {subject(result): _tinted(summary, result, scale, counted=True) for result in own}
             rows.append([Cell(source), *(cells.get(target, Cell()) for target in targets[:MAX_COLUMNS])])
         header = [Cell("Made on ↓", "shown to →"), *(Cell(target) for target in targets)]
-        grids.append(
-            Grid(f"{_measured(summary, results)} on {data}", header, rows, heading(f"under {attack}"))
-        )
+        grids.append(Grid(f"{_measured(summary, results)} on {data}, under {attack}", header, rows))
     return grids
 
 

@@ -1,5 +1,6 @@
 """The HTML page: what goes on it, in which order, and how much of it."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -17,10 +18,12 @@ from feint.report.folders import Run, joined, read_runs
 from feint.report.grid import Cell, Grid
 from feint.report.reading import assault, attacked, grouped, heading, some, subject
 
-TABLE_BYTES = 300_000
-"""For each of the page's own parts."""
-FIGURE_BYTES = 5_000_000
+# With the page's seven parts of its own, these keep it under 10 MB and quick to build.
+PART_BYTES = 400_000
+FIGURE_BYTES = 1_500_000
+PICTURE_BYTES = 5_000_000
 MAX_CHARTS = 60
+MAX_SECTIONS = 100
 MAX_STRIPS = 24
 
 
@@ -28,33 +31,26 @@ MAX_STRIPS = 24
 class Part:
     """Some drawn tables or figures, and how many more there was no room for."""
 
-    title: str
     blocks: list[Markup] = field(default_factory=list)
     left_out: int = 0
 
 
 @dataclass
 class Room:
-    """What is left of a share of the page. It keeps a huge study's page small and quick to build."""
+    """What is left of a share of the page."""
 
     size: int
     charts: int = MAX_CHARTS
 
-    def fill(self, title: str, items: Iterable[Grid | Figure]) -> Part:
-        part = Part(title)
-        for item in items:
-            chart = not isinstance(item, Grid | Table | Gallery)
-            if self.size <= 0 or (chart and self.charts <= 0):
-                part.left_out += 1
-                continue
+    def place(self, item: Grid | Figure, part: Part) -> None:
+        self.charts -= (chart := not isinstance(item, Grid | Table | Gallery))
+        if self.size > 0 and (self.charts >= 0 or not chart):
             block = _draw(item)
             self.size -= len(block.encode())
-            self.charts -= chart
-            if self.size > -TABLE_BYTES:
+            if self.size >= 0:
                 part.blocks.append(block)
-            else:
-                part.left_out += 1
-        return part
+                return
+        part.left_out += 1
 
 
 def write_report(folders: Sequence[Path], out: Path) -> None:
@@ -71,7 +67,6 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         "tests": comparisons.paired_tests,
         "transfer": comparisons.transfers,
     }
-    room = Room(FIGURE_BYTES)
     page = _templates().get_template("page.html")
     text = page.render(
         title=_title(runs, summary),
@@ -81,8 +76,8 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         findings=found[: findings.MAX_FINDINGS],
         provisos=findings.provisos(summary, found),
         warnings=_warnings(summary),
-        parts={name: Room(TABLE_BYTES).fill(name, make(summary)) for name, make in makers.items()},
-        sections=[room.fill(title, figures) for title, figures in _sections(runs).items()],
+        parts={name: _part(make(summary)) for name, make in makers.items()},
+        sections=_sections(runs),
     )
     write_text(out, text)
 
@@ -141,9 +136,24 @@ def _warnings(summary: Summary) -> dict[str, str]:
     }
 
 
-def _sections(runs: Sequence[Run]) -> dict[str, list[Figure]]:
-    return {
+def _part(items: Iterable[Grid | Figure]) -> Part:
+    part, room = Part(), Room(PART_BYTES)
+    for item in items:
+        room.place(item, part)
+    return part
+
+
+def _sections(runs: Sequence[Run]) -> dict[str, Part]:
+    """The tasks' figures. Sections take turns, so that the first cannot use up the room of the rest."""
+    sections = {
         " · ".join(filter(None, [run.name if len(runs) > 1 else "", section])): figures
         for run in runs
         for section, figures in grouped(run.figures, lambda figure: figure.section).items()
     }
+    parts = {title: Part() for title in sections}
+    pictures, others = Room(PICTURE_BYTES), Room(FIGURE_BYTES)
+    for turn in itertools.zip_longest(*list(sections.values())[:MAX_SECTIONS]):
+        for figure, part in zip(turn, parts.values(), strict=False):
+            if figure is not None:
+                (pictures if isinstance(figure, Gallery) else others).place(figure, part)
+    return parts

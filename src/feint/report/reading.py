@@ -23,6 +23,8 @@ class Reading:
 
     @property
     def interval(self) -> str:
+        if self.estimate.n == 1 and self.estimate.low == self.estimate.high:
+            return "unknown at n = 1"
         return f"{self.metric.show(self.estimate.low)} to {self.metric.show(self.estimate.high)}"
 
     @property
@@ -84,7 +86,8 @@ def assault(result: Result) -> str:
 
 def full_scale(readings: Iterable[Reading]) -> float:
     """The value that fills a bar or a cell."""
-    return max((1 if r.metric.unit == "percent" else r.estimate.high for r in readings), default=0) or 1
+    tops = (max(r.estimate.high, r.metric.unit in ("percent", "score")) for r in readings)
+    return max(tops, default=0) or 1
 
 
 def in_sentence(label: str) -> str:
