@@ -75,7 +75,7 @@ def attack(
     chosen = ATTACKS.create(attack, **options)
     (threat,) = tasks.get_task("classification").threats(chosen, study.norm, study.eps)
 
-    with seeded(study.seed), torch.inference_mode(False):
+    with seeded(study.seed), torch.inference_mode(False), torch.no_grad():
         classifier = tasks.load(training.trained_spec(ModelSpec.parse(spec)), task="classification")[1]
         home = next(classifier.parameters(), images).device
         device = choose_device(study.device or str(images.device if home.type == "cpu" else home))
@@ -84,10 +84,6 @@ def attack(
         if study.quantize or coarse:
             clean = on_grid(clean)
         threat = replace(threat, quantize=study.quantize or coarse, mask=_full_mask(mask, clean))
-        if images.dtype in (torch.float16, torch.bfloat16):
-            raise InputError(
-                f"{images.dtype} is too coarse to hold a change inside its budget; pass images.float()"
-            )
         truth = (
             torch.full((len(clean),), UNLABELLED) if labels is None else checked_labels(labels, len(clean))
         )
@@ -96,13 +92,25 @@ def attack(
                 Engine(borrowed, study.precision, study.batch_size),
                 Dice.of(study.seed, range(len(clean)), device),
             )
-            batch = Batch(engine, clean, truth.to(device), dice, study.seed)
+            batch = Batch(
+                engine,
+                clean,
+                truth.to(device, copy=True),
+                dice,
+                study.seed,
+                clean_pass=labels is None or chosen.finds_distance,
+            )
             result = batch.attack(
                 chosen, threat, None if targets is None else checked_labels(targets, len(clean)).to(device)
             )
     if result.blind is not None and result.blind.float().mean() > 0.5:
         raise Inconclusive("no usable gradient: it is zero or NaN at every step; `auto` works round this")
-    return ((result.images * LEVELS).round() if coarse else result.images).to(images)
+    if coarse:
+        return (result.images * LEVELS).round().to(images)
+    attacked, exact = result.images.to(images), result.images.to(images.device)
+    # A 16-bit type can round a change up, past its budget; such values go one notch back.
+    over = (attacked.float() - images.float()).abs() > (exact - images.float()).abs()
+    return torch.where(over & (images.element_size() < 4), attacked.nextafter(images.detach()), attacked)
 
 
 def _full_mask(mask: Tensor | None, images: Tensor) -> Tensor | None:

@@ -1,7 +1,6 @@
 """Getting a usable gradient from a model that hides its own."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,57 +8,22 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from feint.classification.attacks.base import Problem
-from feint.core.batches import max_abs
+from feint.classification.attacks.base import LOG_FLOOR, Problem
+from feint.core.batches import l2_norm, scaled_by
 from feint.core.dice import seeded
 from feint.core.engine import Engine
 from feint.core.precision import Network
+from feint.core.rewiring import Rewired, without_nans
 
-_LAYERS = {F.conv2d, F.linear}
-_STAIRS = {
-    getattr(owner, name) for owner in (torch, Tensor) for name in ("round", "floor", "ceil", "trunc", "sign")
-}
-_STAIRS_IN_PLACE = {Tensor.round_, Tensor.floor_, Tensor.ceil_, Tensor.trunc_}
-_EXPORTS = {Tensor.numpy, Tensor.__array__}
 TRIAL_IMAGES = 8
 PROBE_PAIRS = 128
 
 
-class _Rewired(TorchFunctionMode):
-    """One true forward pass with a gradient laid through it (BPDA, Athalye et al. 2018, arXiv:1802.00420).
-
-    Rounding passes its gradient straight through, and `no_grad` is overruled. A `bypass` skips all that
-    comes before the first layer: its input gets the gradient of the best linear likeness of the image.
-    """
-
-    def __init__(self, bypass: Callable[[Tensor], Tensor] | None) -> None:
-        super().__init__()
-        self.bypass = bypass
-        self.last_layer: Tensor | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in _EXPORTS:
-            return func(args[0].detach(), *args[1:], **kwargs)
-        if self.bypass and self.last_layer is None and func not in _LAYERS:
-            return func(*args, **kwargs)
-        with torch.inference_mode(False), torch.enable_grad():
-            if func in _STAIRS_IN_PLACE and args[0].requires_grad:
-                func(args[0].data)
-                return args[0]
-            if func in _STAIRS and args[0].requires_grad:
-                return func(args[0].detach(), *args[1:], **kwargs) + (args[0] - args[0].detach())
-            if func not in _LAYERS:
-                return func(*args, **kwargs)
-            if self.bypass and self.last_layer is None:
-                likeness = self.bypass(args[0])
-                args = (args[0].detach() + (likeness - likeness.detach()), *args[1:])
-            self.last_layer = func(*args, **kwargs)
-            return self.last_layer
-
-
 def _rewired(model: Network, *, bypass: bool, logits: bool) -> Network:
-    """With `logits`, the last layer's output stands in for whatever the model makes of it."""
+    """With `bypass`, what precedes the first layer counts as the best linear likeness of it.
+
+    With `logits`, the last layer's output stands in for whatever the model makes of it.
+    """
     mixing: list[Tensor] = []
 
     def likeness(images: Tensor, seen: Tensor) -> Tensor:
@@ -78,27 +42,13 @@ def _rewired(model: Network, *, bypass: bool, logits: bool) -> Network:
         return mapped.permute(0, 3, 1, 2) if seen.ndim == 4 else mapped[..., 0]
 
     def run(images: Tensor) -> Tensor:
-        with _Rewired((lambda seen: likeness(images, seen)) if bypass else None) as mode:
+        with Rewired((lambda seen: likeness(images, seen)) if bypass else None) as mode:
             output = model(images.detach() if bypass else images)
         if logits and mode.last_layer is not None:
             output = mode.last_layer.view_as(output)
-        for node in _nodes(output):
-            # A dead branch's NaN must go before it is added to a live branch's gradient.
-            node.register_hook(
-                lambda grads, _: tuple(g if g is None else g.nan_to_num(0, 0, 0) for g in grads)
-            )
-        return output
+        return without_nans(output)
 
     return run
-
-
-def _nodes(output: Tensor) -> Iterator[Any]:
-    seen, waiting = set(), [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [before for before, _ in node.next_functions]
-            yield node
 
 
 class _Estimate(torch.autograd.Function):
@@ -123,60 +73,100 @@ class _Estimate(torch.autograd.Function):
         return torch.stack(gradients), None, None
 
 
-def unmasked(problem: Problem, *, force: bool = False) -> Problem:
-    """The problem with the best stand-in gradient, if the model's own is known to be of no use."""
-    engine = problem.engine
-    saturated = bool(
-        problem.scores.isfinite().all()
-        and (problem.scores.min(dim=1).values == torch.tensor(1e-37).log()).any()
-    )
-    if not (force or engine.fault or saturated):
+def unmasked(problem: Problem, *, doubted: bool = False) -> Problem:
+    """The problem with the best stand-in gradient, if the model's own is of no use or is `doubted`."""
+    engine, symptom = problem.engine, problem.engine.fault
+    if ((problem.scores - LOG_FLOOR).abs() < 1e-4).any() and problem.scores.max() <= 0:
+        symptom = symptom or "its probabilities saturate"
+    if not (symptom or doubted):
         return problem
-    found = engine.fault or (
-        "its probabilities saturate" if saturated else "the gradient vanishes for some images"
-    )
     remedies = {
-        (bypass, logits): engine.calling(lambda network, images: network(images)).searching_with(
-            _rewired(engine.model, bypass=bypass, logits=logits)
+        (bypass, logits): engine.searching_with(
+            _rewired(engine.in_float32().search_pass, bypass=bypass, logits=logits)
         )
         for bypass in (False, True)
         for logits in (True, False)
     }
-    gains = {key: _gain(problem, view) for key, view in remedies.items()}
-    best = max(gains, key=gains.__getitem__)
-    if gains[best] > 0:
-        how = "round the steps before its first layer" if best[0] else "through rounding, NaNs and saturation"
-        problem.notes.append(f"Gradient masking: {found}. The attack laid a gradient {how} (BPDA).")
-        return replace(problem, engine=remedies[best])
+    merits = {key: _merit(problem, view) for key, view in remedies.items()}
+    bypass, _ = best = max(merits, key=merits.__getitem__)
+    if merits[best][0]:
+        how = "round the steps before its first layer" if bypass else "through rounding, NaNs and saturation"
+        if symptom:
+            problem.notes.append(f"Gradient masking: {symptom}. The attack laid a gradient {how} (BPDA).")
+        masked = problem.but(engine=remedies[best])
+        masked.scores = masked.engine.fast(problem.clean)
+        return masked
+    if not symptom:
+        return problem
     problem.notes.append(
-        f"Gradient masking: {found}, and no layer could be reached. The attack estimated gradients from "
+        f"Gradient masking: {symptom}, and no layer could be reached. The attack estimated gradients from "
         "scores and added a random search, which is weaker: true robustness may be lower."
     )
-    threat = problem.threat
-    spread = max(
-        min(threat.eps, 0.1) if threat.norm == "linf" else threat.eps / problem.clean[0].numel() ** 0.5,
-        1 / 255,
+    spread = min(max(_per_value(problem, problem.threat.eps), 1 / 255), 0.1)
+    return problem.but(
+        engine=engine.searching_with(lambda images: _Estimate.apply(images, engine, spread)), scores_only=True
     )
-    estimated = engine.calling(lambda network, images: network(images)).searching_with(
-        lambda images: _Estimate.apply(images, engine, min(spread, 0.1))
-    )
-    return replace(problem, engine=estimated, scores_only=True)
 
 
-def _gain(problem: Problem, engine: Engine) -> float:
-    """On how many of a few images a step along this engine's gradient does better than the opposite step."""
+def _per_value(problem: Problem, size: float) -> float:
+    return size if problem.threat.norm == "linf" else size / problem.clean[0].numel() ** 0.5
+
+
+def _merit(problem: Problem, engine: Engine) -> tuple[bool, float]:
+    """Whether, on a few images, a step along this engine's gradient beats the opposite one; and by how much."""
     few = problem.take(slice(TRIAL_IMAGES))
     objective = few.objective()
     try:
-        reading = engine.probe(few.clean, objective)
+        gradient = engine.probe(few.clean, objective).gradient.nan_to_num(0, 0, 0)
     except (RuntimeError, TypeError):  # this model does not have the shape that the remedy assumes
-        return 0
-    size = 8 / 255 * (1 if few.threat.norm == "linf" else few.clean[0].numel() ** 0.5 / 2)
-    step = few.threat.direction(reading.gradient.nan_to_num(0, 0, 0)) * size
-    losses = []
-    for sign in (1, -1):
-        with seeded("masking"):
-            losses.append(
-                engine.probe((few.clean + sign * step).clamp(0, 1), objective, differentiate=False).loss
-            )
-    return float(((losses[0] > losses[1]) & (max_abs(step) > 0)).float().mean() - 0.5)
+        return False, 0
+    step = few.threat.direction(gradient) * (8 / 255 / _per_value(few, 1))
+
+    def rise(read: Callable[[Tensor], Tensor]) -> Tensor:
+        losses = []
+        for sign in (1, -1):
+            with seeded("masking"):
+                losses.append(objective.loss(read((few.clean + sign * step).clamp(0, 1)), few.clean))
+        return losses[0] - losses[1]
+
+    true_rise = rise(engine.exact)
+    # A saturated output hides the rise, but not a fall.
+    works = ((rise(engine.fast) > 0) & (true_rise >= 0)).float().mean() > 0.5
+    return bool(works), float(true_rise.mean())
+
+
+class _SoftSlope(torch.autograd.Function):
+    """ReLU, with the slope of a softplus: units that are just off still pull."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, width: float) -> Tensor:
+        context.slope = scaled_by(inputs, width * l2_norm(inputs) / inputs[0].numel() ** 0.5).sigmoid_()
+        return inputs.relu()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return gradient * context.slope, None
+
+
+class _Softened(TorchFunctionMode):
+    def __init__(self, width: float) -> None:
+        super().__init__()
+        self.width = width
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (F.relu, torch.relu, Tensor.relu) and args[0].requires_grad and args[0].ndim > 1:
+            output = _SoftSlope.apply(args[0], self.width)
+            return args[0].copy_(output) if kwargs.get("inplace") else output
+        return func(*args, **kwargs)
+
+
+def softened(problem: Problem, width: float) -> Problem:
+    """The same forward pass with a smoother gradient; `width` is a share of a layer's typical activation."""
+    search = problem.engine.search_pass
+
+    def run(images: Tensor) -> Tensor:
+        with _Softened(width):
+            return search(images)
+
+    return problem.but(engine=problem.engine.searching_with(run))

@@ -124,8 +124,9 @@ class _ClassTokenBlock(nn.Module):
     def __init__(self, block: Any) -> None:
         super().__init__()
         self.block = block
+        block.attn.proj.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
 
     def forward(self, tokens: Tensor) -> Tensor:
         block = self.block
-        token = tokens[:, :1] + block.ls1(block.attn(block.norm1(tokens))[:, :1])
+        token = tokens[:, :1] + block.ls1(block.attn(block.norm1(tokens)))
         return token + block.ls2(block.mlp(block.norm2(token)))

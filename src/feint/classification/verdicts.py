@@ -1,11 +1,12 @@
 """Attacking one batch and judging the result. Nothing an attack claims is taken on trust."""
 
-from dataclasses import dataclass, replace
+import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from feint.classification.attacks import ClassifierAttack, Problem
+from feint.classification.attacks.base import LOG_FLOOR, ClassifierAttack, Problem
 from feint.classification.objectives import Misclassify, predictions
 from feint.classification.sources import UNLABELLED
 from feint.core.batches import spread
@@ -29,10 +30,19 @@ class Attacked:
     """The smallest breaking change found, infinite where there is none."""
 
 
-class Batch:
-    """Clean images of one size, and the model's answers to them."""
+def _logarithm(probabilities: Tensor) -> Tensor:
+    return probabilities.clamp_min(math.exp(LOG_FLOOR)).log()
 
-    def __init__(self, engine: Engine, clean: Tensor, labels: Tensor, dice: Dice, seed: int) -> None:
+
+class Batch:
+    """Clean images of one size, and the model's answers to them.
+
+    Without `clean_pass` the answers are taken to be the labels, for callers who want only attacked images.
+    """
+
+    def __init__(
+        self, engine: Engine, clean: Tensor, labels: Tensor, dice: Dice, seed: int, clean_pass: bool = True
+    ) -> None:
         self.clean, self.dice, self.seed = clean, dice, seed
         self.notes: list[str] = []
         first = engine.exact(clean[:1])
@@ -44,12 +54,15 @@ class Batch:
             )
         if first.min() >= 0 and abs(float(first.sum()) - 1) < 1e-3:
             self.notes.append("The model returns probabilities; attacks used their logarithms.")
-            engine = engine.calling(lambda network, images: network(images).clamp_min(1e-37).log())
-            first = first.clamp_min(1e-37).log()
+            engine = engine.calling(lambda network, images: _logarithm(network(images)))
+            first = _logarithm(first)
         engine.tune(clean, Misclassify(predictions(first).expand(len(clean)), "ce"))
         self.engine = engine
-        self.scores = torch.cat([first, engine.exact(clean[1:])]) if len(clean) > 1 else first
-        self.answers = predictions(self.scores)[:, None]
+        self.classes, self.known = first.shape[1], {}
+        self.answers = labels[:, None]
+        if clean_pass:
+            self.known["scores"] = torch.cat([first, engine.exact(clean[1:])]) if len(clean) > 1 else first
+            self.answers = predictions(self.known["scores"])[:, None]
         if engine.random:
             self.notes.append(
                 f"The model is random: gradients were averaged over draws (EOT), and each image is scored by its "
@@ -71,23 +84,12 @@ class Batch:
         earlier: Attacked | None = None,
     ) -> Attacked:
         """`earlier` is the same attack's result under a smaller budget, whose successes still stand."""
-        if targets is None:
-            targets = attack.targets(self.scores, self.labels, self.dice)
-        if targets is not None and int(targets.max()) >= self.scores.shape[1]:
-            raise InputError(
-                f"target {int(targets.max())} is beyond the model's {self.scores.shape[1]} classes"
-            )
         problem = Problem(
-            self.engine,
-            self.clean,
-            self.labels,
-            self.scores,
-            threat,
-            self.dice,
-            targets,
-            self.seed,
-            notes=self.notes,
-        )
+            self.engine, self.clean, self.labels, threat, self.dice, seed=self.seed, notes=self.notes
+        ).but(**self.known)
+        problem.targets = targets = attack.targets(problem, self.classes) if targets is None else targets
+        if targets is not None and int(targets.max()) >= self.classes:
+            raise InputError(f"target {int(targets.max())} is beyond the model's {self.classes} classes")
         if attack.finds_distance:
             return self._within_budget(attack, problem)
         before = earlier if earlier is not None and attack.stop_early else Attacked(self.clean, self.answers)
@@ -108,7 +110,7 @@ class Batch:
     def _run(self, attack: ClassifierAttack, problem: Problem) -> Found:
         found = attack.run(problem)
         if isinstance(found, Tensor):
-            found = Found.at(found.detach())
+            found = Found.at(problem.threat.project(problem.clean, found.detach()))
         threat, clean = problem.threat, problem.clean
         if (stray := ~threat.permits(clean, found.inputs)).any():
             inside = torch.where(found.inputs.isnan(), clean, found.inputs)
@@ -128,7 +130,7 @@ class Batch:
             found.answer = self.answers[:, 0].clone()
             if len(rows := (~found.fooled).nonzero()[:, 0]):
                 found.put(
-                    rows, self._run(attack, replace(problem, threat=threat.unbounded(self.clean)).take(rows))
+                    rows, self._run(attack, problem.but(threat=threat.unbounded(self.clean)).take(rows))
                 )
         found = self._distances[key]
         distance = torch.where(found.fooled, threat.size(found.inputs - self.clean), torch.inf)

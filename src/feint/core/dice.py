@@ -1,5 +1,6 @@
 """Randomness that belongs to an example, so batching, workers and resuming cannot change it."""
 
+import pickle
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -48,6 +49,12 @@ class Dice(PerExample):
         for row, seed in zip(draws, self.seeds.tolist(), strict=True):
             getattr(row, fill)(generator=generator.manual_seed(seed))
         return draws
+
+
+def generator_states() -> list[object]:
+    """Changes whenever anything draws from a global generator."""
+    tensors = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    return [random.getstate(), pickle.dumps(np.random.get_state()), *(t.numpy().tobytes() for t in tensors)]
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 from feint.core import tuning
 from feint.core.errors import Inconclusive
 from feint.core.objective import Decision, Objective
-from feint.core.precision import Network, build, full_float32
+from feint.core.precision import Network, build, full_float32, sound_gradients
 
 Call = Callable[[Network, Tensor], Any]
 T = TypeVar("T")
@@ -60,7 +60,8 @@ class Engine:
         self.model, self.requested = model, precision
         self.shared = Shared(batch_size)
         self._call: Call = lambda network, inputs: network(inputs)
-        self._stand_in: Network | None = None
+        self._stand_in: Callable[[Tensor], Any] | None = None
+        self._plain = False
 
     def calling(self, call: Call) -> Self:
         """A view that runs ``call(network, inputs)``, for networks with context or steps around them."""
@@ -68,10 +69,16 @@ class Engine:
         view._call = call
         return view
 
-    def searching_with(self, network: Network) -> Self:
-        """A view whose search runs `network`; verdicts still come from the model."""
+    def searching_with(self, stand_in: Callable[[Tensor], Any]) -> Self:
+        """A view whose `search_pass` is `stand_in`; verdicts still come from the model."""
         view = copy.copy(self)
-        view._stand_in = network
+        view._stand_in = stand_in
+        return view
+
+    def in_float32(self) -> Self:
+        """A view whose fast path is the model itself."""
+        view = copy.copy(self)
+        view._plain = True
         return view
 
     def tune(self, sample: Tensor, objective: Objective | None = None) -> None:
@@ -107,19 +114,24 @@ class Engine:
 
     @property
     def network(self) -> Network:
-        """What the search runs."""
-        if self._stand_in is not None:
-            return self._stand_in
-        return self.model if self.shared.tuned is None else self.shared.tuned.network
+        """The fast form of the model."""
+        return self.model if self._plain or self.shared.tuned is None else self.shared.tuned.network
+
+    def search_pass(self, inputs: Tensor) -> Any:
+        """One differentiable pass on the fast path, neither batched nor counted."""
+        if self._stand_in:
+            return self._stand_in(inputs)
+        with sound_gradients(self.model, inputs):
+            return self._call(self.network, inputs)
 
     def exact(self, inputs: Tensor) -> Any:
         """The unmodified model's float32 output, without gradients."""
         with full_float32():
-            return self._forward(self.model, inputs)
+            return self._forward(lambda batch: self._call(self.model, batch), inputs)
 
     def fast(self, inputs: Tensor) -> Any:
         """The fast path's output, without gradients. Good for ranking candidates, never for a verdict."""
-        return self._forward(self.network, inputs)
+        return self._forward(self.search_pass, inputs)
 
     def probe(
         self, inputs: Tensor, objective: Objective, *, differentiate: bool = True, verify: bool = False
@@ -132,9 +144,17 @@ class Engine:
         if differentiate and self.fault and self._stand_in is None:
             raise Inconclusive(f"no usable gradient: {self.fault}")
 
+        falling = False
+
         def run(rows: slice) -> Reading:
+            nonlocal falling
             goal = objective if rows.stop - rows.start >= len(inputs) else objective.take(rows)
-            total = self._probe_once(inputs[rows], goal, differentiate, verify and not self.random)
+            if falling:  # most of the batch before fell, so the fast pass would mostly be wasted
+                total = self._for_survivors(self.judge(inputs[rows], goal), inputs[rows], goal)
+            else:
+                total = self._probe_once(inputs[rows], goal, differentiate, verify and not self.random)
+            if verify and differentiate and not self.random and rows.stop < len(inputs):
+                falling = 2 * int(total.fooled.sum()) > len(total.fooled)
             for count in range(2, RANDOM_DRAWS + 1 if self.random else 0):
                 draw = self._probe_once(inputs[rows], goal, differentiate, False)
                 total.loss.lerp_(draw.loss, 1 / count)
@@ -150,9 +170,9 @@ class Engine:
 
     def _probe_once(self, inputs: Tensor, objective: Objective, differentiate: bool, verify: bool) -> Reading:
         leaf = inputs.detach().requires_grad_(differentiate)
-        exact = self.network is self.model and not inputs.is_cuda and not self.random  # CUDA may use TF32
+        exact = self.network is self.model and not (self._stand_in or self.random or inputs.is_cuda)  # TF32
         with torch.set_grad_enabled(differentiate):
-            reading = _read(objective, self._call(self.network, leaf), leaf, exact)
+            reading = _read(objective, self.search_pass(leaf), leaf, exact)
             total = reading.loss.sum()
         reading = reading._replace(loss=reading.loss.detach().nan_to_num(-torch.inf))
         self.cost.forward += len(inputs)
@@ -161,16 +181,10 @@ class Engine:
                 rows = reading.fooled.nonzero()[:, 0]
                 judged = self.judge(inputs[rows], objective.take(rows))
                 reading.fooled[rows], reading.answer[rows] = judged.fooled, judged.answer
-            rest = (~reading.fooled).nonzero()[:, 0]
-            if differentiate and 2 * len(rest) < len(inputs):
-                # Running the few that remain again is cheaper than a backward pass for all.
-                del total
-                gradient = torch.zeros_like(inputs)
-                if len(rest):
-                    gradient[rest] = self._probe_once(
-                        inputs[rest], objective.take(rest), True, False
-                    ).gradient
-                return reading._replace(gradient=gradient)
+                reading.loss[rows] = judged.loss
+            if differentiate and 2 * int(reading.fooled.sum()) > len(inputs):
+                del total  # running the few that remain again is cheaper than a backward pass for all
+                return self._for_survivors(reading, inputs, objective)
         if not differentiate:
             return reading
         if not total.requires_grad:
@@ -178,9 +192,15 @@ class Engine:
         self.cost.backward += len(inputs)
         return reading._replace(gradient=torch.autograd.grad(total, leaf, materialize_grads=True)[0])
 
-    def _forward(self, network: Network, inputs: Tensor) -> Any:
+    def _for_survivors(self, reading: Reading, inputs: Tensor, objective: Objective) -> Reading:
+        gradient = torch.zeros_like(inputs)
+        if len(rest := (~reading.fooled).nonzero()[:, 0]):
+            gradient[rest] = self._probe_once(inputs[rest], objective.take(rest), True, False).gradient
+        return reading._replace(gradient=gradient)
+
+    def _forward(self, run: Callable[[Tensor], Any], inputs: Tensor) -> Any:
         with torch.no_grad():
-            output = self._in_batches(lambda rows: self._call(network, inputs[rows]), len(inputs))
+            output = self._in_batches(lambda rows: run(inputs[rows]), len(inputs))
         self.cost.forward += len(inputs)
         return output
 

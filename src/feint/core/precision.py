@@ -2,13 +2,16 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from feint.core import int8
 from feint.core.rewrites import FasterOperators, rewrite_layers
 
 Network = Callable[..., Any]
@@ -44,10 +47,11 @@ def build(model: nn.Module, plan: str, exercise: Callable[[Network], Any]) -> Ne
                 if weight.is_floating_point():
                     weight.data = weight.data.to(dtype)
     device = next(network.parameters(), torch.empty(0)).device.type
+    operators = FasterOperators(int8=dtype == torch.bfloat16 and device == "cpu" and int8.pays_off())
 
     def run(*inputs: Any) -> Any:
         # Autocast rounds at the first layer, so normalisation and coordinates stay in float32.
-        with torch.autocast(device, torch.bfloat16, dtype != torch.float32), FasterOperators():
+        with torch.autocast(device, torch.bfloat16, dtype != torch.float32), operators:
             return tree_map_only(Tensor, _widened, network(*inputs))
 
     return run
@@ -55,6 +59,27 @@ def build(model: nn.Module, plan: str, exercise: Callable[[Network], Any]) -> Ne
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
+
+
+class _AlignedBatchNorm(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if func is F.batch_norm and output.requires_grad:
+            strides = output.stride()
+            output.register_hook(
+                lambda gradient: gradient.new_empty_strided(gradient.shape, strides).copy_(gradient)
+            )
+        return output
+
+
+def sound_gradients(model: nn.Module, inputs: Tensor) -> AbstractContextManager[object]:
+    """Avoids a fault of torch 2.14: on the CPU, BatchNorm scrambles one example's transposed gradient."""
+    exposed = len(inputs) == 1 and inputs.is_cpu and inputs.requires_grad
+    return (
+        _AlignedBatchNorm()
+        if exposed and any(isinstance(m, _NORMS[0]) for m in model.modules())
+        else nullcontext()
+    )
 
 
 @contextmanager

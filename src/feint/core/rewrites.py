@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from feint.core.dice import seeded
+from feint.core.int8 import Int8Linear
 
 
 def rewrite_layers(network: nn.Module, exercise: Callable[[nn.Module], Any]) -> None:
@@ -83,23 +84,47 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options:
 
 
 def _convolution(images: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
-    """A convolution over patches that do not overlap is one matrix product."""
-    size = weight.shape[2]
-    if size < 4 or args[1:] != ((size, size), (0, 0), (1, 1), 1) or weight.shape[3] != size:
-        return F.conv2d(images, weight, *args, **options)
-    patches = images.to(weight.dtype)[..., : images.shape[2] // size * size, : images.shape[3] // size * size]
-    patches = patches.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 1, 3, 5)
-    return F.linear(patches.flatten(3), weight.flatten(1), args[0]).permute(0, 3, 1, 2)
+    """A strided convolution, with each stride-sized block of pixels turned into channels.
+
+    For patches that do not overlap, that is one matrix product. For a stem it fills the vector lanes that
+    three colours leave empty, which the backward pass needs most.
+    """
+    size, (_, channels, height, width) = weight.shape[2], images.shape if images.ndim == 4 else (0,) * 4
+    if len(args) == 5 and channels and args[3:] == ((1, 1), 1) and weight.shape[3] == size:
+        bias, stride, padding = args[:3]
+        if size >= 4 and (stride, padding) == ((size, size), (0, 0)):
+            patches = images.to(weight.dtype)[..., : height // size * size, : width // size * size]
+            patches = patches.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 1, 3, 5)
+            return F.linear(patches.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
+        if (
+            channels <= 3
+            and stride == (2, 2)
+            and isinstance(padding, tuple)
+            and images.is_cpu
+            and images.requires_grad
+        ):
+            rows, columns = (
+                (side + 2 * pad - size) // 2 + (size + 1) // 2
+                for side, pad in zip((height, width), padding, strict=True)
+            )
+            margins = padding[1], 2 * columns - width - padding[1], padding[0], 2 * rows - height - padding[0]
+            blocks = F.pixel_unshuffle(F.pad(images.to(weight.dtype), margins), 2)
+            kernel = F.pixel_unshuffle(F.pad(weight, (0, size % 2) * 2).contiguous(), 2)
+            return F.conv2d(blocks, kernel.contiguous(memory_format=torch.channels_last), bias)
+    return F.conv2d(images, weight, *args, **options)
 
 
 class FasterOperators(TorchFunctionMode):
     """Swaps operators whatever layer calls them, so it serves timm, transformers and users' code alike."""
 
+    def __init__(self, int8: bool) -> None:
+        super().__init__()
+        self.faster: dict[Any, Callable[..., Tensor]] = {
+            F.scaled_dot_product_attention: _attention,
+            F.conv2d: _convolution,
+        }
+        if int8:
+            self.faster[F.linear] = Int8Linear()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _FASTER.get(func, func)(*args, **(kwargs or {}))
-
-
-_FASTER: dict[Any, Callable[..., Tensor]] = {
-    F.scaled_dot_product_attention: _attention,
-    F.conv2d: _convolution,
-}
+        return self.faster.get(func, func)(*args, **(kwargs or {}))

@@ -96,10 +96,16 @@ def search(
         candidate = some.threat.snap(some.clean, some.inputs)
         if not judge_last:
             found.inputs[some.rows], found.answer[some.rows] = candidate, UNVERIFIED
-        elif isinstance(objective, Decision) and not engine.random:
+        elif keep == "last" and isinstance(objective, Decision) and not engine.random:
+            # This is the point to be reported, so it may as well have its float32 verdict now.
             record(some, candidate, engine.judge(candidate, some.objective), steps)
         else:
-            record(some, candidate, engine.probe(candidate, some.objective, differentiate=False), steps)
+            record(
+                some,
+                candidate,
+                engine.probe(candidate, some.objective, differentiate=False, verify=stop_early),
+                steps,
+            )
 
     for step in range(steps):
         candidate = active.threat.snap(active.clean, active.inputs)

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -64,6 +65,32 @@ class Steepest(StepRule):
 
     def move(self, at: Point) -> Tensor:
         return at.confine(at.inputs.add(at.threat.direction(at.gradient), alpha=self.size(at.done)))
+
+
+@lru_cache(maxsize=4)
+def _mark_weights(length: int, device: torch.device) -> Tensor:
+    return torch.randn(length, 3, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+@dataclass
+class UntilCycle(Steepest):
+    """With a constant step on a deterministic model, nothing new can follow a point that repeats.
+
+    Cycle detection (arXiv:2503.19347), comparing a few weighted sums of each point in place of the point.
+    """
+
+    def move(self, at: Point) -> Tensor:
+        inputs = super().move(at)
+        change = (inputs - at.clean).flatten(1)
+        mark = (change @ _mark_weights(change.shape[1], change.device))[:, None]
+        if at.step == 0:
+            self.marks = mark[:, :0]
+        self.repeated = (self.marks == mark).all(dim=2).any(dim=1)
+        self.marks = torch.cat([self.marks, mark], dim=1)
+        return inputs
+
+    def spent(self) -> Tensor:
+        return self.repeated
 
 
 @dataclass

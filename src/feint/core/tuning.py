@@ -1,7 +1,6 @@
 """A short trial that finds a model's faults, its fastest faithful precision and a batch size."""
 
 import time
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +10,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from feint.core.batches import l2_norm, max_abs, scaled_by
-from feint.core.dice import seeded
+from feint.core.dice import generator_states, seeded
 from feint.core.objective import Objective
-from feint.core.precision import Network, build, candidates, full_float32
+from feint.core.precision import Network, build, candidates, full_float32, sound_gradients
 
 UNTUNED_BATCH = 16
 CPU_BATCH_BYTES = 160 * 2**20  # activations per thread; larger batches fall out of the cache
@@ -23,8 +22,8 @@ MIN_COSINE = 0.7
 MAX_OUTPUT_ERROR = 0.2
 MIN_GAIN = 1.1
 
-# Repeated calls on one model skip the timing. Its weights may have changed, so agreement is checked anew.
-_fastest: weakref.WeakKeyDictionary[nn.Module, dict[object, str]] = weakref.WeakKeyDictionary()
+# Repeated calls on one architecture skip the timing. Agreement hangs on the weights, so it is checked anew.
+_fastest: dict[object, str] = {}
 
 
 @dataclass
@@ -56,7 +55,7 @@ def tune(
 ) -> Tuned:
     def run(network: Network, count: int) -> _Pass:
         leaf = sample[:count].detach().requires_grad_()
-        with torch.enable_grad():
+        with torch.enable_grad(), sound_gradients(model, leaf):
             output = call(network, leaf)
             flat = _flat(output)
             if objective is None:
@@ -71,12 +70,13 @@ def tune(
         return time.perf_counter() - began
 
     with seeded("tuning"), full_float32():
+        untouched = generator_states()
         reference, saved, fault = _reference(lambda: run(model, 1))
         with torch.no_grad():
             first = _flat(call(model, sample[:1])) if reference is None else reference.output
-            repeats = 1 if saved > TRIAL_BYTES else 4  # a coin flip inside can give equal passes by chance
-            again = [_flat(call(model, sample[:1])) for _ in range(repeats)]
-            random = any(not torch.allclose(first, other, 1e-3, 1e-4, equal_nan=True) for other in again)
+            again = _flat(call(model, sample[:1]))
+        # Two passes can agree by chance, and a model can own its generator, so both signs count.
+        random = generator_states() != untouched or not torch.allclose(first, again, 1e-3, 1e-4, True)
         batch_size = _batch_size(saved or 64 * sample[0].nbytes, sample.device)
         if fault == "the gradient is zero" and len(sample) > 1 and run(model, 4).gradient.any():
             return Tuned(model, "fp32", batch_size, random, None)  # one flat example is not a flat model
@@ -95,8 +95,9 @@ def tune(
         except Exception:  # users' models fail in any way under copying and autocast; the original works
             return None
 
-    key = (sample.shape[1:], sample.device, torch.get_num_threads())
-    known = precision if precision != "auto" else _fastest.get(model, {}).get(key)
+    layers = (*map(type, model.modules()), *(weight.shape for weight in model.parameters()))
+    key = (hash(layers), sample.shape[1:], sample.device, torch.get_num_threads())
+    known = precision if precision != "auto" else _fastest.get(key)
     if known and (network := model if known == "fp32" else faithful(known)) is not None:
         return Tuned(network, known, batch_size, random, None)
 
@@ -105,7 +106,8 @@ def tune(
     for plan in candidates(sample.device):
         if (network := faithful(plan)) is not None:
             options[plan] = network
-            break
+            if saved > TRIAL_BYTES // 4:  # only on small models do overheads upset the usual order
+                break
     plan = "fp32"
     if len(options) > 1:
         with seeded("timing"):
@@ -120,7 +122,7 @@ def tune(
                 if not out_of_memory(error):
                     raise
                 plan = list(options)[-1]
-    _fastest.setdefault(model, {})[key] = plan
+        _fastest[key] = plan
     return Tuned(options[plan], plan, batch_size, random, None)
 
 

@@ -81,8 +81,15 @@ def _trained(study: Study, out: Path, progress: bool) -> Study:
     for model in study.models:
         if model.train is not None:
             folder = (out / "trained" / safe_name(model.label)).resolve()
+            inherited = {
+                "seed": study.seed,
+                "device": study.device,
+                "norm": study.norm,
+                "eps": max(study.eps, default=None),
+            }
             recipe = Recipe.parse(
-                {"seed": study.seed, "device": study.device} | model.train, f"train of '{model.label}'"
+                {key: value for key, value in inherited.items() if value is not None} | model.train,
+                f"train of '{model.label}'",
             )
             training.train(
                 study.model_spec(model),

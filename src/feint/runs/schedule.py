@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from feint import training
 from feint.core.dice import derive_seed
+from feint.core.errors import InputError
 from feint.runs.jobs import Job
 from feint.runs.manifest import subject
 from feint.runs.store import Store
@@ -22,6 +23,10 @@ def sample(shop: Workshop, job: Job) -> list[int]:
     for model in {job.source.model, job.victim.model}:
         if (unseen := training.unseen(shop.specs[model], shop.data(model, job.data))) is not None:
             positions &= set(unseen)
+    if not positions:
+        raise InputError(
+            f"{job.victim.model} was trained on every example of {job.data}; give other data, or --split to score them anyway"
+        )
     if job.limit is None:
         return sorted(positions)
     return sorted(

@@ -1,7 +1,9 @@
 """What every attack on a classifier receives and returns."""
 
+import copy
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -18,6 +20,8 @@ from feint.core.steps import StepRule
 from feint.core.task import Attack
 from feint.core.threat import Threat
 
+LOG_FLOOR = -85.0  # the logarithm that stands for a probability of zero
+
 
 @dataclass
 class Problem(PerExample):
@@ -26,8 +30,6 @@ class Problem(PerExample):
     engine: Engine
     clean: Tensor
     labels: Tensor
-    scores: Tensor
-    """The model's clean output, (B, classes)."""
     threat: Threat
     dice: Dice
     targets: Tensor | None = None
@@ -37,6 +39,17 @@ class Problem(PerExample):
     """Whether the engine's gradients are mere estimates."""
     notes: list[str] = field(default_factory=list)
     """What the attack found out and did about it, for the report."""
+
+    @cached_property
+    def scores(self) -> Tensor:
+        """The model's clean output, (B, classes)."""
+        return self.engine.exact(self.clean)
+
+    def but(self, **changes: Any) -> Self:
+        """A copy with some fields replaced, which keeps the clean output if that is known."""
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
 
     def objective(self, kind: Loss = "margin", rival: Tensor | None = None) -> Misclassify:
         if self.targets is not None:
@@ -91,7 +104,9 @@ def cascade(problem: Problem, stages: Iterable[Stage]) -> Found:
             break
         later = stage(problem.take(rows))
         blind = found.blind[rows] & later.blind
-        found.put(rows[later.fooled], later.take(later.fooled))
+        # On a random model a failure still does some damage, and later stages are the stronger.
+        kept = later.fooled | problem.engine.random
+        found.put(rows[kept], later.take(kept))
         found.blind[rows] = blind
     return found
 
@@ -116,13 +131,14 @@ class ClassifierAttack(Attack):
             self if "stop_early" in self.model_fields_set else self.model_copy(update={"stop_early": False})
         )
 
-    def targets(self, scores: Tensor, labels: Tensor, dice: Dice) -> Tensor | None:
+    def targets(self, problem: Problem, classes: int) -> Tensor | None:
         if self.target == "least-likely":
-            return without(-scores, labels).argmax(dim=1)
+            return without(-problem.scores, problem.labels).argmax(dim=1)
         if self.target == "random":
-            count = scores.shape[1]
-            return (labels + 1 + (dice.child("target").uniform() * (count - 1)).long()) % count
-        return None if self.target is None else torch.full_like(labels, self.target)
+            return (
+                problem.labels + 1 + (problem.dice.child("target").uniform() * (classes - 1)).long()
+            ) % classes
+        return None if self.target is None else torch.full_like(problem.labels, self.target)
 
 
 ATTACKS = Registry("attack", ClassifierAttack)

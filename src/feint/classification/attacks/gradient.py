@@ -9,7 +9,7 @@ from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem
 from feint.classification.objectives import Loss
 from feint.core.parts import Number
 from feint.core.search import Found
-from feint.core.steps import AutoStep, Momentum, Schedule, Steepest, constant
+from feint.core.steps import AutoStep, Momentum, Schedule, Steepest, UntilCycle, constant
 
 
 @ATTACKS.add
@@ -30,6 +30,10 @@ class _Iterative(ClassifierAttack):
     def _size(self, problem: Problem) -> Schedule:
         return constant(self.step or problem.threat.eps * max(0.25, 2.5 / self.steps))
 
+    def _steepest(self, problem: Problem) -> Steepest:
+        cycles = self.stop_early and problem.threat.norm == "linf" and not problem.engine.random
+        return (UntilCycle if cycles else Steepest)(self._size(problem))
+
     def _search(self, problem: Problem, rule: Steepest | Momentum, restart: int | None = None) -> Found:
         start = None if restart is None else problem.random_start(restart)
         objective = problem.objective(self.loss)
@@ -43,7 +47,7 @@ class Ifgsm(_Iterative):
     """Small steps from the clean image, also called BIM (Kurakin et al. 2017, arXiv:1607.02533)."""
 
     def run(self, problem: Problem) -> Found:
-        return self._search(problem, Steepest(self._size(problem)))
+        return self._search(problem, self._steepest(problem))
 
 
 @ATTACKS.add
@@ -54,7 +58,7 @@ class Pgd(_Iterative):
     restarts: PositiveInt = 1
 
     def run(self, problem: Problem) -> Found:
-        rule = Steepest(self._size(problem))
+        rule = self._steepest(problem)
         restarts = range(self.restarts) if self.random_start else [None]
         return cascade(problem, [partial(self._search, rule=rule, restart=restart) for restart in restarts])
 

@@ -1,7 +1,5 @@
 """Each example's smallest breaking change, which gives accuracy at every budget in one run."""
 
-import json
-import os
 from dataclasses import replace
 
 import torch
@@ -14,9 +12,7 @@ from feint.core.batches import l2_norm, mean_abs, scaled_by, spread
 from feint.core.search import Found
 from feint.core.steps import Point, Schedule, StepRule, cosine
 
-P = dict(hi=1.0, lo=0.02, decay=0.6, scout=5, grow=0.3, over=0.03, hi0=1.5, lo0=0.3) | json.loads(
-    os.environ.get("MN", "{}")
-)
+SCOUTING_STEPS = 3
 
 
 class _HugBoundary(StepRule):
@@ -30,7 +26,7 @@ class _HugBoundary(StepRule):
         threat, change = at.threat, at.inputs - at.clean
         gradient = threat.masked(at.gradient)
         push = scaled_by(gradient, mean_abs(gradient))
-        self.velocity = push if self.velocity is None else push.add_(self.velocity, alpha=P["decay"])
+        self.velocity = push if self.velocity is None else push.add_(self.velocity, alpha=0.3)
         direction = threat.direction(self.velocity)
         distance = threat.size(change)
         free = gradient * ((at.inputs + gradient.sign() * 1e-6 - 0.5).abs() < 0.5)  # the box stops the rest
@@ -42,10 +38,11 @@ class _HugBoundary(StepRule):
             self.crossed = at.fooled.clone()
         self.crossed |= at.fooled
         size = self.size(at.done)
-        limit = distance * P["grow"] * max(size, 0.1)
-        rough = newton.clamp(0.1 * distance, threat.eps / 8)
+        limit = distance * 0.3 * max(size, 0.1)
+        # Until it first crosses, the radius only grows; then it moves gently and stays a little outside.
+        rough = newton.clamp_min(0.1 * distance).clamp_max(threat.eps / 8)
         radius = distance + torch.where(self.crossed, newton.clamp(-limit, limit), rough)
-        radius = radius * (1 + P["over"] * size)
+        radius = radius * (1 + 0.03 * size)
         change = threat.within(change.addcmul_(direction, spread(radius * size, change)), radius)
         return at.confine(change.add_(at.clean))
 
@@ -60,14 +57,14 @@ class MinNorm(ClassifierAttack):
     name = "min-norm"
     finds_distance = True
 
-    steps: PositiveInt = 40
+    steps: PositiveInt = 16
     rivals: PositiveInt = 4
     """How many wrong classes to scout."""
 
     def run(self, problem: Problem) -> Found:
         problem = unmasked(problem)
         # The grid would hide the small steps; `settle` rounds to it.
-        smooth = replace(problem, threat=replace(problem.threat, quantize=False))
+        smooth = problem.but(threat=replace(problem.threat, quantize=False))
 
         def hug(rival: Tensor | None, steps: int, size: Schedule, start: Tensor | None = None) -> Found:
             objective = smooth.objective("margin", rival)
@@ -79,10 +76,10 @@ class MinNorm(ClassifierAttack):
             return torch.where(found.fooled, problem.threat.size(found.inputs - problem.clean), torch.inf)
 
         best, *others = (
-            hug(rival, P["scout"], cosine(P["hi0"], P["lo0"])) for rival in problem.rivals(self.rivals).T
+            hug(rival, SCOUTING_STEPS, cosine(1.5, 0.3)) for rival in problem.rivals(self.rivals).T
         )
         for other in others:
             nearer = distance(other) < distance(best)
             best.put(nearer, other.take(nearer))
-        best = hug(None, self.steps, cosine(P["hi"], P["lo"]), best.inputs)
+        best = hug(None, self.steps, cosine(0.5, 0.02), best.inputs)
         return settle(problem, best)

@@ -1,0 +1,138 @@
+import pytest
+import timm
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from feint.classification.models import Classifier
+from feint.classification.objectives import Misclassify
+from feint.core.dice import Dice, seeded
+from feint.core.engine import Engine
+from feint.core.precision import build
+from feint.core.rewrites import FasterOperators
+from feint.core.search import search
+from feint.core.steps import Steepest, UntilCycle, constant
+from feint.core.threat import Threat
+from tests import toys
+
+
+class Shortcut(nn.Module):
+    """The convolution feeds both a BatchNorm and a shortcut, so the two must not be folded."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)
+
+    def forward(self, images):
+        features = self.conv(images)
+        return (self.norm(features).tanh() + features).mean(dim=(2, 3))
+
+
+NETWORKS = {
+    "vit": lambda: timm.create_model("vit_tiny_patch16_224", img_size=64, depth=2, num_classes=7),
+    "resnet": lambda: timm.create_model("resnet10t", num_classes=7),
+    "convnext": lambda: timm.create_model("convnext_atto", num_classes=7),
+    "shortcut": Shortcut,
+}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize(("plan", "error"), [("fp32-rewritten", 1e-3), ("bf16", 0.35)])
+def test_a_rewritten_model_computes_the_same_and_leaves_the_original(name, plan, error):
+    with seeded(name):
+        model = Classifier(NETWORKS[name]()).eval().requires_grad_(False)
+        for module in model.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                module.running_var.uniform_(0.3, 2)
+                module.weight.uniform_(0.5, 1.5)
+        images = torch.rand(4, 3, 64, 64)
+
+    def run(network):
+        leaf = images.clone().requires_grad_()
+        output = network(leaf)
+        return output.detach(), *torch.autograd.grad(output[:, 0].sum(), leaf)
+
+    before = run(model)
+    for ours, theirs in zip(run(build(model, plan, lambda copy: copy(images[:1]))), before, strict=True):
+        assert (ours - theirs).norm() <= error * theirs.norm()
+    assert all(map(torch.equal, run(model), before))
+
+
+def test_a_model_that_low_precision_ruins_stays_in_float32():
+    model = toys.linear()
+    offset = nn.Linear(192, 192)
+    offset.weight.data, offset.bias.data = torch.eye(192), torch.full((192,), 3000.0)
+    engine = Engine(nn.Sequential(model[0], offset, model[1]).requires_grad_(False), "bf16")
+    engine.tune(toys.images(4))
+    assert engine.plan != "bf16"
+
+
+def test_the_batch_shrinks_when_memory_runs_out():
+    model = toys.convnet()
+    images, labels = toys.labelled(model, 20)
+    expected = Engine(model).probe(images, Misclassify(labels)).gradient
+
+    def cramped(_, inputs):
+        if len(inputs[0]) > 3:
+            raise torch.OutOfMemoryError
+
+    model.register_forward_pre_hook(cramped)
+    engine = Engine(model, batch_size=20)
+    assert torch.allclose(engine.probe(images, Misclassify(labels)).gradient, expected, atol=1e-6)
+    assert (engine.cost.forward, engine.cost.backward) == (20, 20)
+
+
+def test_a_success_that_the_true_model_denies_does_not_stop_the_search():
+    model = toys.linear()
+    images, labels = toys.labelled(model)
+    eager = Engine(model).searching_with(
+        lambda x: model(x) - 9 * nn.functional.one_hot(model(x).argmax(1), 5)
+    )
+    found = search(
+        eager, images, Threat("linf", 1e-5), Misclassify(labels), Steepest(constant(1e-5)), steps=3
+    )
+    assert not found.fooled.any()
+
+
+def test_stopping_on_a_cycle_gives_the_same_verdicts_for_less():
+    model = toys.convnet()
+    images, labels = toys.labelled(model)
+    engines = {rule: Engine(model) for rule in (Steepest, UntilCycle)}
+    full, short = (
+        search(
+            engine, images, Threat("linf", 0.01), Misclassify(labels), rule(constant(0.0025)), steps=100
+        ).fooled
+        for rule, engine in engines.items()
+    )
+    assert 0 < full.sum() < len(full)
+    assert torch.equal(full, short)
+    assert engines[UntilCycle].cost.backward < engines[Steepest].cost.backward / 2
+
+
+def test_an_examples_randomness_is_its_own():
+    assert torch.equal(Dice.of(1, "abc").normal(5)[2], Dice.of(1, "ca").normal(5)[0])
+    assert not torch.equal(Dice.of(1, "a").normal(5), Dice.of(2, "a").normal(5))
+    assert not torch.equal(Dice.of(1, "a").normal(5), Dice.of(1, "a").child(0).normal(5))
+
+
+def test_one_example_gets_the_gradient_that_it_gets_among_others():
+    class Tokens(nn.Sequential):
+        def forward(self, images):
+            return self[1](self[0](images).flatten(2).transpose(1, 2)).cos().mean(dim=1)
+
+    with seeded("tokens"):
+        engine = Engine(Tokens(nn.BatchNorm2d(3), nn.Linear(3, 5)).eval())
+    images, labels = toys.images(2), torch.tensor([0, 1])
+    among = engine.probe(images, Misclassify(labels)).gradient
+    assert torch.allclose(engine.probe(images[:1], Misclassify(labels[:1])).gradient, among[:1], atol=1e-7)
+
+
+@given(st.integers(1, 7), st.integers(0, 3), st.integers(7, 12), st.integers(7, 12), st.booleans())
+def test_a_rewritten_convolution_is_the_same_convolution(size, padding, height, width, patches):
+    with seeded(size, height):
+        layer = nn.Conv2d(3, 4, size, size if patches else 2, 0 if patches else (padding, 1))
+        images = torch.rand(2, 3, height, width, requires_grad=True)
+    with FasterOperators(int8=False):
+        ours = layer(images)
+    assert torch.allclose(ours, layer(images), atol=1e-5)
