@@ -1,7 +1,8 @@
 """PGD training in feint beside a plain loop with torchattacks and beside ART's trainer.
 
-All sides train the same network on the same CIFAR-10 images with the same optimiser, schedule, ramp and
-attack. feint's time is the whole call: tuning, held-out judging, checkpoints and all.
+All sides train the same network on the same CIFAR-10 images with the same optimiser, schedule and ramp.
+The peers take ten steps, as feint's ``pgd:steps=10`` does. feint's time is the whole call, with tuning,
+held-out judging and checkpoints; the peers' is their loop alone, on images already in memory.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import copy
 import math
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +27,7 @@ from feint.training import train
 
 DATA = SHARED / "data/cifar10"
 BATCH, RATE, DECAY, RAMP, STEPS = 64, 2e-3, 0.05, 0.3, 10
+OURS = ("pgd", "pgd:steps=10", "fgsm")
 
 
 def small_cnn() -> nn.Module:
@@ -131,27 +134,22 @@ def main() -> None:
     bench = Bench(options)
     torch.manual_seed(options.seed)
     start = globals()[options.network]().to(bench.device)
-    models = {name: copy.deepcopy(start) for name in ("pgd", "fgsm", *options.peers)}
+    models = {name: copy.deepcopy(start) for name in (*OURS, *options.peers)}
     seconds = {}
     with tempfile.TemporaryDirectory() as scratch:
         warm_up = Recipe(epochs=1, limit=2 * BATCH, batch_size=BATCH, device=options.device)
         train(ModelSpec(model=start), DataSpec(path=DATA), warm_up, Path(scratch, "warm"), progress=False)
-        for name in ("pgd", "fgsm"):
-            seconds[name], held = timed(lambda n=name: bench.ours(models[n], n, Path(scratch, n)))
+        for index, name in enumerate(OURS):
+            folder = Path(scratch, str(index))
+            seconds[name], held = timed(partial(bench.ours, models[name], name, folder))
     source = open_images(DataSpec(path=DATA), training=True)
     pairs = source.read([position for position, name in enumerate(source.ids) if name not in held])
     images, labels = torch.stack([image for image, _ in pairs]), torch.tensor([label for _, label in pairs])
     for name in options.peers:
         peer = getattr(bench, name)
         peer(copy.deepcopy(start), images[:BATCH], labels[:BATCH])
-        seconds[name], _ = timed(lambda n=name, p=peer: p(models[n], images, labels))
+        seconds[name], _ = timed(partial(peer, models[name], images, labels))
 
-    names = {
-        "pgd": "feint, pgd",
-        "fgsm": "feint, fgsm (fast)",
-        "plain_loop": "torchattacks loop",
-        "art": "ART",
-    }
     rows = []
     for name, model in models.items():
         metrics = feint.evaluate(
@@ -159,7 +157,7 @@ def main() -> None:
         ).metrics
         rows.append(
             {
-                "trainer": names[name],
+                "trainer": f"feint, {name}" if name in OURS else name,
                 "s / epoch": seconds[name] / bench.epochs,
                 "time / feint's pgd": seconds[name] / seconds["pgd"],
                 "clean %": 100 * metrics["clean_accuracy"].value,

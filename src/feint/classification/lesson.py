@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from feint.classification import verdicts
 from feint.classification.attacks import ClassifierAttack, Problem
+from feint.classification.attacks.cw import Cw
 from feint.classification.attacks.gradient import Ifgsm, Mim, Pgd
 from feint.classification.augmentation import augment, harmless_augmentation
 from feint.classification.data import Examples
@@ -22,6 +23,7 @@ from feint.core.errors import InputError
 from feint.core.lesson import Batch, Lesson, Recipe
 from feint.core.objective import Objective
 from feint.core.parts import Choice
+from feint.core.replay import Replayed
 from feint.core.search import Found, search
 from feint.core.steps import Steepest, StepRule
 from feint.core.task import Attack, Cohort, Task
@@ -150,7 +152,9 @@ class ClassifierLesson(Lesson):
         first = super().examiner(attacks)
         if first.name == "none":
             return first
-        return Pgd(eps=first.eps, norm=first.norm or self.recipe.norm or first.norms[0])
+        pgd = Pgd(eps=first.eps, norm=first.norm or self.recipe.norm or first.norms[0])
+        # Stopping early makes batches of ever new sizes, and on a GPU each costs more to plan than to run.
+        return pgd.for_transfer() if next(self.model.parameters()).is_cuda else pgd
 
     def sturdier(self, attack: Attack) -> Attack | None:
         single = isinstance(attack, _PLAIN) and getattr(attack, "steps", 1) == 1
@@ -168,6 +172,19 @@ class ClassifierLesson(Lesson):
         self.gives_probabilities = self.engine is not cohort.engine
         if self.engine.fault and batch.attack.name != "none":
             raise InputError(f"this model cannot be attacked, so it cannot be hardened: {self.engine.fault}")
+        self.replayed = self.engine.searching_with(Replayed(self._live_pass))
+
+    def _live_pass(self, images: Tensor) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, self.engine.plan == "bf16", cache_enabled=False):
+            return self.engine.in_float32().search_pass(images).float()
+
+    def _replays(self, batch: Batch) -> bool:
+        """On a GPU, replaying the model itself beats rebuilding a fast copy of it for every update."""
+        return batch.cohort.device.type == "cuda" and isinstance(batch.attack, (*_PLAIN, Cw))
+
+    def refresh(self, batch: Batch) -> None:
+        if not self._replays(batch):
+            super().refresh(batch)
 
     def examples(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The clean images, their labels, and attacked versions of the last of them."""
@@ -183,7 +200,8 @@ class ClassifierLesson(Lesson):
         assert isinstance(batch.attack, ClassifierAttack)
         attack = batch.attack.for_transfer()
         plain = isinstance(attack, _PLAIN) and attack.target is None
-        given = self.engine, clean, labels, batch.threat, dice, None, batch.cohort.seed
+        engine = self.replayed if self._replays(batch) else self.engine
+        given = engine, clean, labels, batch.threat, dice, None, batch.cohort.seed
         problem = _Practice(*given, diverge=self.recipe.loss == "trades") if plain else Problem(*given)
         problem.targets = attack.targets(problem, self.data.outputs)
         found = attack.run(problem)

@@ -126,6 +126,10 @@ class Lesson(ABC):
         """Tune the engine, once, on the starting weights. The update then follows its precision."""
         self.examples(batch)
 
+    def refresh(self, batch: Batch) -> None:
+        """Bring what the attack runs up to date with the weights. Called before each attacked batch."""
+        batch.cohort.engine.refresh()
+
     @abstractmethod
     def examples(self, batch: Batch) -> Any:
         """Load, augment and attack. The model is frozen and in eval mode."""

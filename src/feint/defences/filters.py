@@ -112,10 +112,13 @@ def _padded(images: Tensor, margin: int) -> Tensor:
 
 
 def blurred(images: Tensor, sigma: float) -> Tensor:
-    from torchvision.transforms.v2.functional import gaussian_blur
-
+    """One pass along each axis, with every plane as a channel: several times faster than torchvision's."""
     reach = min(math.ceil(3 * sigma), min(images.shape[2:]) - 1)  # a mirrored border must fit the image
-    return gaussian_blur(images, [2 * reach + 1] * 2, [sigma] * 2)
+    bell = torch.arange(-reach, reach + 1).to(images).div_(sigma).square_().div_(-2).softmax(dim=0)
+    planes = F.pad(images, [reach] * 4, mode="reflect").flatten(0, 1)
+    count = len(planes)
+    planes = F.conv2d(planes, bell.expand(count, 1, 1, -1), groups=count)
+    return F.conv2d(planes, bell[:, None].expand(count, 1, -1, 1), groups=count).view(images.shape)
 
 
 def _median_of_nine(padded: Tensor) -> Tensor:

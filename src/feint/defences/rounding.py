@@ -3,14 +3,13 @@
 import io
 from typing import Annotated
 
-import torch
 from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
 from feint.core.errors import InputError
-from feint.core.images import to_image, to_tensor
 from feint.core.task import Defence
+from feint.core.threat import LEVELS
 from feint.defences.filters import blurred
 
 
@@ -23,12 +22,12 @@ class Jpeg(Defence):
     def transform(self, images: Tensor) -> Tensor:
         if images.shape[1] not in (1, 3):
             raise InputError(f"the jpeg defence needs grey or RGB images, not {images.shape[1]} channels")
-        return torch.stack([self._round_trip(image) for image in images.cpu()]).to(images)
-
-    def _round_trip(self, image: Tensor) -> Tensor:
-        file = io.BytesIO()
-        to_image(image).save(file, "jpeg", quality=self.quality)
-        return to_tensor(Image.open(file))
+        levels = (images * LEVELS).round_().clamp_(0, LEVELS).byte().permute(0, 2, 3, 1).contiguous().cpu()
+        for pixels in levels.squeeze(3).numpy():
+            file = io.BytesIO()
+            Image.fromarray(pixels).save(file, "JPEG", quality=self.quality)
+            pixels[:] = Image.open(file, formats=["JPEG"])
+        return levels.permute(0, 3, 1, 2).contiguous().to(images).div_(LEVELS)
 
     def stand_in(self, images: Tensor) -> Tensor:
         # JPEG keeps colour far more coarsely than brightness: budget spent on fine colour is wasted.

@@ -51,7 +51,7 @@ class Trainer:
         self.progress = state[1] if state else Progress(precision=precision)
         if state:
             self.pupil.restore(state[0])
-        self.saved_at = time.perf_counter()
+        self.saved_at, self.saving_took = time.perf_counter(), 0.0
 
     def run_epoch(self, tick: Callable[[float], None]) -> None:
         """Finish the current epoch, judge it and save it. `tick` hears each update's loss."""
@@ -71,7 +71,10 @@ class Trainer:
         self._judge_epoch()
         progress.epochs[-1].seconds = time.perf_counter() - began
         progress.loss_sum = progress.seconds = 0
-        if progress.updates < course.updates:
+        # A large model on little data would spend much of its time writing. After a return to the saved
+        # weights the state must be written, since a later epoch may replace them.
+        due = time.perf_counter() - self.saved_at > 10 * (self.saving_took - 0.2)
+        if progress.updates < course.updates and (due or progress.overfitted == len(progress.epochs)):
             self._save_state()
 
     def _update(self, positions: np.ndarray) -> float:
@@ -80,13 +83,12 @@ class Trainer:
         attack = (self.progress.overfitted and self.lesson.sturdier(opponent.attack)) or opponent.attack
         own = positions[team.rank :: team.size].tolist()
         clean = len(range(team.rank, course.clean_count(update, len(positions)), team.size))
+        batch = Batch(self._cohort(own, update), attack, opponent.threat, clean)
         try:
             with seeded(course.recipe.seed, update, team.rank):
                 if clean < len(own):
-                    self.engine.refresh()
-                examples = self.lesson.examples(
-                    Batch(self._cohort(own, update), attack, opponent.threat, clean)
-                )
+                    self.lesson.refresh(batch)
+                examples = self.lesson.examples(batch)
                 loss, norm = self.pupil.gradient(examples, len(own) * team.size / len(positions))
         except (RuntimeError, MemoryError) as error:
             if out_of_memory(error):
@@ -184,7 +186,9 @@ class Trainer:
         write_tensors(self.folder / TRAINED_WEIGHTS, self.pupil.live)
 
     def _save_state(self) -> None:
+        began = time.perf_counter()
         if self.team.leads:
             self._check_weights()
             write_state(self.folder, self.pupil.state(), self.progress)
         self.saved_at = time.perf_counter()
+        self.saving_took = self.saved_at - began
