@@ -64,7 +64,9 @@ def _users_model(spec: ModelSpec) -> Any:
         if str(model).lower().endswith(".onnx"):
             return Path(model)
         if not plugins.REFERENCE.fullmatch(str(model)):
-            raise unknown("model", str(model), [name for task in all_tasks() for name in task.models])
+            error = unknown("model", str(model), [name for task in all_tasks() for name in task.models])
+            hint = "" if ":" in str(model) or "did you mean" in str(error) else f"; or is it timm:{model}?"
+            raise InputError(f"{error}{hint}")
         model = plugins.resolve(str(model))
         model = model if isinstance(model, nn.Module) else model()
     if spec.weights is not None:

@@ -88,9 +88,9 @@ class Examples(Data):
         parts = self.ids[position].split("/")
         if self.images.layout != "folders":
             parts = [str(label), "_".join(parts)]
-        # The old suffix stays in the name, since a.jpg and a.png may both exist.
-        name = parts[-1] if parts[-1].endswith(".png") and "." not in parts[-1][:-4] else f"{parts[-1]}.png"
-        write_png(folder.joinpath(*map(safe_name, [*parts[:-1], name])), pixels)
+        # Any other suffix stays in the name, since a.jpg and a.png may both exist.
+        name = parts[-1] if parts[-1].count(".") > 1 else parts[-1].removesuffix(".png")
+        write_png(folder.joinpath(*map(safe_name, parts[:-1]), f"{safe_name(name)}.png"), pixels)
 
     def finish_saving(self, folder: Path) -> None:
         if self.images.layout == "folders":

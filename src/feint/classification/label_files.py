@@ -26,6 +26,7 @@ _LABEL_HEADERS = (
     "y",
     "predictionstring",
 )
+_OPENING_LINES = 50
 _DEVKIT = "validation_ground_truth"
 
 
@@ -45,28 +46,32 @@ def open_listed(table: Path, root: Path) -> Photos:
             return name
         return spellings.get(_loose(name)) or (name if Path(name).suffix.lower() in SUFFIXES else None)
 
-    first, separator = next(
-        (
-            (index, separator)
-            for index, (_, line) in enumerate(lines)
-            for separator in "\t;,| "
-            if len(cells := _cells(line, separator)) > 1 and any(map(file_named, cells))
-        ),
-        (None, ""),
-    )
-    if first is None:
+    def is_row(line: str, separator: str) -> bool:
+        return len(cells := _cells(line, separator)) > 1 and any(map(file_named, cells))
+
+    opening = [line for _, line in lines[:_OPENING_LINES]]
+    separator = next((mark for mark in "\t;,| " if any(is_row(line, mark) for line in opening)), None)
+    if separator is None:
         raise InputError(f"{table} has no row with an image file and a label, such as: cats/01.jpg,cat")
-    sample = _cells(lines[first][1], separator)
+    first = next(index for index, line in enumerate(opening) if is_row(line, separator))
+    sample = _cells(opening[first], separator)
     file_column = max(
         range(len(sample)),
         key=lambda i: (Path(sample[i]).suffix.lower() in SUFFIXES, bool(file_named(sample[i])), -i),
     )
-    header = _cells(lines[first - 1][1], separator) if first else []
+    # Lines above are a title or a header, unless they follow the header or name an image: then a faulty row.
+    above = [_cells(line, separator) for line in opening[:first]]
+    headers = [index for index, cells in enumerate(above) if _label_title(cells) is not None]
+    header = above[headers[-1]] if headers else []
+    faulty = [
+        index for index, line in enumerate(opening[:first]) if Path(line.strip()).suffix.lower() in SUFFIXES
+    ]
+    first = headers[-1] + 1 if headers else min(faulty, default=first)
     label_column = _label_column(table, header, sample, file_column)
 
     files, labels = [], []
     for number, line in lines[first:]:
-        cells = _cells(line, separator) + [""] * len(sample)
+        cells = _cells(line, separator) + [""] * max(len(sample), len(header))
         if header and cells[: len(header)] == header:
             continue
         name, label = file_named(cells[file_column]), cells[label_column]
@@ -92,10 +97,16 @@ def _loose(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _label_column(table: Path, header: list[str], sample: list[str], file_column: int) -> int:
+def _label_title(header: list[str]) -> int | None:
     titles = [re.sub(r"[\W_]", "", title).lower() for title in header]
-    if len(titles) > 1 and (named := [titles.index(title) for title in _LABEL_HEADERS if title in titles]):
-        return named[0]
+    return next(
+        (titles.index(title) for title in _LABEL_HEADERS if title in titles and len(titles) > 1), None
+    )
+
+
+def _label_column(table: Path, header: list[str], sample: list[str], file_column: int) -> int:
+    if (titled := _label_title(header)) is not None:
+        return titled
     others = [index for index, cell in enumerate(sample) if cell and index != file_column]
     if len(others) != 1:
         raise InputError(

@@ -162,7 +162,7 @@ def resize_head(network: nn.Module, count: int) -> None:
 def _transformers(name: str, spec: ModelSpec, classes: Sequence[str] | None) -> Classifier:
     transformers = import_extra("transformers", "hf")
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
+    transformers.logging.set_verbosity_error()  # its notes on a new head would only alarm
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         head = {"id2label": dict(enumerate(classes)), "ignore_mismatched_sizes": True} if classes else {}

@@ -62,8 +62,6 @@ def _facts(shops: Sequence[Workshop], jobs: Sequence[Job]) -> Iterator[tuple[str
         for name, value in shop.study.model_dump(include=_SETTINGS).items():
             yield f"the {name} of the {shop.task.name} study", value
         for label, spec in shop.specs.items():
-            model = shop.model(label)
-            yield f"the weights of {label}", _weights_digest(model)
             yield f"the code of {label}", _code_digest(spec.model)
             for name in ("size", "normalize", "options"):
                 yield f"the {name} of {label}", getattr(spec, name)
@@ -71,6 +69,7 @@ def _facts(shops: Sequence[Workshop], jobs: Sequence[Job]) -> Iterator[tuple[str
                 f"the classes of {label}",
                 digest([spec.classes]) if isinstance(spec.classes, Path) else spec.classes,
             )
+            yield f"the weights of {label}", _weights_digest(shop.model(label))
         for label, data in shop.data_specs.items():
             yield f"the split and box of {label}", (data.split, data.box)
     parts: dict[str, Part] = {
