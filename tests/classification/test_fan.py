@@ -58,7 +58,7 @@ def test_logits_depend_on_neither_the_batch_nor_the_memory_layout(name):
 
 
 @pytest.mark.parametrize("name", TINY)
-def test_the_rewritten_copy_has_the_same_logits_and_gradient_and_spares_the_original(name):
+def test_the_searchs_copies_have_the_same_logits_and_gradient_and_spare_the_original(name):
     def step(network, shape):
         images = seeded_normal("image", shape).requires_grad_()
         logits = network(images)
@@ -66,10 +66,21 @@ def test_the_rewritten_copy_has_the_same_logits_and_gradient_and_spares_the_orig
 
     network, shapes = filled(name, 10), [(2, 3, 64, 96), (1, 3, 32, 32)]
     before = [step(network, shape) for shape in shapes]
-    rewritten = build(network, "fp32-rewritten", lambda copy: copy(torch.zeros(shapes[0])))
-    for shape, expected in zip(shapes, before, strict=True):
-        torch.testing.assert_close(step(rewritten, shape), expected, atol=2e-5, rtol=1e-3)
-        torch.testing.assert_close(step(network, shape), expected, atol=0, rtol=0)
+    for plan, tolerance in {"fp32-rewritten": 1e-4, "bf16": 0.1}.items():
+        rewritten = build(network, plan, lambda copy: copy(torch.zeros(shapes[0])))
+        for shape, expected in zip(shapes, before, strict=True):
+            for ours, theirs in zip(step(rewritten, shape), expected, strict=True):
+                assert (ours - theirs).norm() < tolerance * theirs.norm()
+    torch.testing.assert_close(step(network, shapes[0]), before[0], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_a_lone_images_gradient_matches_finite_differences(name):
+    network = filled(name, 10).double()
+    image, direction = (seeded_normal(seed, (1, 3, 32, 32)).double() for seed in ("image", "direction"))
+    slope = (network(image + 1e-5 * direction) - network(image - 1e-5 * direction))[0, 3] / 2e-5
+    [gradient] = torch.autograd.grad(network(image.requires_grad_())[0, 3], image)
+    assert float((gradient * direction).sum()) == pytest.approx(float(slope), rel=1e-5)
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -1,8 +1,8 @@
 """Fully attentional networks (Zhou et al. 2022, arXiv:2204.12451), under their checkpoints' key names."""
 
 from collections import OrderedDict
-from functools import partial
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from timm.models.convnext import ConvNeXtBlock
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from feint.core.errors import unknown
-
 
 
 class Size(NamedTuple):
@@ -58,7 +57,9 @@ class FAN(nn.Module):
         super().__init__()
         width, depth, heads, hybrid = size
         self.cls_token = nn.Parameter(nn.init.trunc_normal_(torch.empty(1, 1, width), std=0.02))
-        self.patch_embed = _hybrid_stem(width) if hybrid else _named(proj=ConvPatchEmbed(embed_dim=width).proj)
+        self.patch_embed = (
+            _hybrid_stem(width) if hybrid else _named(proj=ConvPatchEmbed(embed_dim=width).proj)
+        )
         self.pos_embed = PositionalEncodingFourier(dim=width)
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
         readout = partial(
@@ -85,7 +86,7 @@ def _hybrid_stem(width: int) -> nn.Module:
     """Two stages of ConvNeXt, then patches."""
 
     def blocks(channels: int) -> nn.Module:
-        return nn.Sequential(*(ConvNeXtBlock(channels, conv_mlp=True, norm_layer=PixelNorm) for _ in range(3)))
+        return nn.Sequential(*(StemBlock(channels, conv_mlp=True, norm_layer=PixelNorm) for _ in range(3)))
 
     stem = nn.Sequential(nn.Conv2d(3, 128, 4, 4), PixelNorm(128, unbiased=False))
     downsample = nn.Sequential(PixelNorm(128), nn.Conv2d(128, 256, 2, 2))
@@ -93,11 +94,26 @@ def _hybrid_stem(width: int) -> nn.Module:
     return _named(backbone=_named(stem=stem, stages=stages), proj=nn.Conv2d(256, width, 2, 2))
 
 
+class StemBlock(ConvNeXtBlock):
+    def streamline(self) -> None:
+        """Run the 1x1 convolutions as matrix products, with gamma folded into the second."""
+        fc1, fc2 = self.mlp.fc1, self.mlp.fc2
+        self.widen = _frozen(fc1.weight.flatten(1))
+        self.narrow = _frozen(self.gamma[:, None] * fc2.weight.flatten(1))
+        self.shift = _frozen(self.gamma * fc2.bias)
+
+        def forward(features: Tensor) -> Tensor:
+            hidden = F.linear(self.norm(self.conv_dw(features)).permute(0, 2, 3, 1), self.widen, fc1.bias)
+            return features + F.linear(F.gelu(hidden), self.narrow, self.shift).permute(0, 3, 1, 2)
+
+        self.forward = forward
+
+
 class PixelNorm(nn.LayerNorm):
     """A norm over each pixel's channels. The published weights expect the unbiased variance in most."""
 
     def __init__(self, channels: int, unbiased: bool = True, **_placement: object) -> None:
-        # Dividing the variance by a share is the same as scaling eps and the output, which keeps the fused kernel.
+        # Scaling eps and the output does what dividing the variance would, and keeps the fused kernel.
         self.share = 1 - unbiased / channels
         super().__init__(channels, _EPS * self.share)
 
@@ -171,6 +187,34 @@ class ConvolutionalMlp(nn.Module):
         hidden = self.fc1(tokens)
         local = self.dwconv(hidden.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
         return self.fc2(hidden.addcmul(self.gamma, local))
+
+    def streamline(self) -> None:
+        """Fold gamma and the BatchNorm into the last convolution, which saves passes over the wide tensor."""
+        layers: Any = self.dwconv
+        conv1, act, bn, conv2 = layers
+        scale = bn.weight * (bn.running_var + bn.eps).rsqrt()
+        shift = bn.bias - scale * bn.running_mean
+        self.kernel = _frozen((self.gamma * scale).view(-1, 1, 1, 1) * conv2.weight)
+
+        @cache
+        def offset(grid: torch.Size) -> Tensor:
+            """What the shift adds to the output. Zero padding makes it differ at the edges."""
+            local = conv2(shift.view(1, -1, 1, 1).expand(-1, -1, *grid))
+            return self.fc2(self.gamma * local.permute(0, 2, 3, 1))
+
+        def forward(tokens: Tensor) -> Tensor:
+            hidden = self.fc1(tokens)
+            local = F.conv2d(
+                act(conv1(hidden.permute(0, 3, 1, 2))), self.kernel, padding=1, groups=len(scale)
+            )
+            mixed = F.linear(local.permute(0, 2, 3, 1).add_(hidden), self.fc2.weight)
+            return mixed + offset(tokens.shape[1:3]).to(mixed.dtype)
+
+        self.forward = forward  # type: ignore[method-assign]
+
+
+def _frozen(weight: Tensor) -> nn.Parameter:
+    return nn.Parameter(weight, requires_grad=False)
 
 
 def _named(**layers: nn.Module) -> nn.Sequential:

@@ -1,7 +1,7 @@
 """The HTML page: what goes on it, in which order, and how much of it."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -58,7 +58,7 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
     runs = read_runs(folders)
     summary = joined(runs)
     found = findings.findings(summary)
-    makers = {
+    makers: dict[str, Callable[[Summary], Sequence[Grid | Figure]]] = {
         "models": comparisons.side_by_side,
         "budgets": comparisons.budget_curves,
         "defences": comparisons.defences,
