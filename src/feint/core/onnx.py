@@ -2,34 +2,28 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils._pytree import tree_map
 
 from feint.core.errors import InputError, import_extra
+from feint.core.onnx_fusion import Node, fuse
 from feint.core.onnx_operators import OPERATORS, flat_softmax
 
 Shape = tuple[int | None, ...]
 
 # The first input of each operator that is a setting or a statistic, which training must leave alone.
 _SETTINGS_FROM = {"BatchNormalization": 3, "Clip": 1, "Pad": 1, "Pow": 1, "Range": 0, "Resize": 1}
-
-
-@dataclass(frozen=True)
-class Node:
-    operator: str
-    inputs: tuple[str, ...]
-    """An empty name stands for an optional input that is left out."""
-    outputs: tuple[str, ...]
-    attributes: dict[str, Any] = field(default_factory=dict)
-
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {**OPERATORS, "FlatSoftmax": flat_softmax}
+_FUNCTIONS: dict[str, Callable[..., Any]] = OPERATORS | {
+    "FlatSoftmax": flat_softmax,
+    "Linear": lambda x, matrix, bias: F.linear(x.to(matrix.dtype), matrix.T, bias),
+    "Silu": F.silu,
+}
 
 
 class Graph(nn.Module):
@@ -47,7 +41,8 @@ class Graph(nn.Module):
         outputs: Sequence[str],
     ) -> None:
         super().__init__()
-        self.nodes, self.input_names, self.output_names = nodes, list(inputs), list(outputs)
+        self.input_names, self.output_names = list(inputs), list(outputs)
+        self._schedule(list(fuse(nodes, weights | constants)))
         self.input_shapes = list(inputs.values())
         """Each input's shape, the batch axis included, with None where any size will do."""
         self.literals = {name: t for name, t in constants.items() if not (t.is_floating_point() and t.ndim)}
@@ -78,28 +73,29 @@ class Graph(nn.Module):
 
     def _run(self, *inputs: Tensor) -> Any:
         stored = self._parameters | self._buffers
-        values: dict[str, Any] = {
-            "": None,
-            **self.literals,
-            **dict(zip(self.input_names, inputs, strict=True)),
-        }
-        values.update((name, stored[key]) for name, key in self.keys.items())
-        last_use = {
-            name: node for node in self.nodes for name in node.inputs if name not in self.output_names
-        }
-        for node in self.nodes:
-            try:
+        values: dict[str, Any] = {name: stored[key] for name, key in self.keys.items()}
+        values |= {"": None, **self.literals, **dict(zip(self.input_names, inputs, strict=True))}
+        try:
+            for node, finished in zip(self.nodes, self._finished, strict=True):
                 result = _FUNCTIONS[node.operator](*[values[name] for name in node.inputs], **node.attributes)
-            except NotImplementedError as error:
-                raise InputError(
-                    f"the ONNX operator {node.operator} is not supported with {error}"
-                ) from error
-            for name in node.inputs:
-                if name and last_use.get(name) is node:
-                    values.pop(name, None)
-            values.update(zip(node.outputs, result if isinstance(result, tuple) else (result,), strict=False))
+                if isinstance(result, tuple):
+                    values.update(zip(node.outputs, result, strict=False))
+                else:
+                    values[node.outputs[0]] = result
+                for name in finished:
+                    del values[name]
+        except NotImplementedError as error:
+            raise InputError(f"the ONNX operator {node.operator} is not supported with {error}") from error
         outputs = tuple(values[name] for name in self.output_names)
         return outputs if len(outputs) > 1 else outputs[0]
+
+    def _schedule(self, nodes: Sequence[Node]) -> None:
+        self.nodes = needed(nodes, self.output_names)
+        last = {name: node for node in self.nodes for name in node.inputs}
+        self._finished = [
+            {name for name in node.inputs if name and last[name] is node and name not in self.output_names}
+            for node in self.nodes
+        ]
 
     def peel(self, *operators: str) -> None:
         """Take these operators, outermost first, off the end of every output that ends with them."""
@@ -108,7 +104,15 @@ class Graph(nn.Module):
                 n for n in self.nodes if n.operator == operator and n.outputs[0] in self.output_names
             ]:
                 self.output_names[self.output_names.index(node.outputs[0])] = node.inputs[0]
-        self.nodes = needed(self.nodes, self.output_names)
+        self._schedule(self.nodes)
+
+    def reverse_channels(self) -> None:
+        """Take RGB where the file takes BGR, at no cost, by turning round the first kernels."""
+        readers = [node for node in self.nodes if set(node.inputs) & set(self.input_names)]
+        if any(node.operator != "Conv" or node.inputs[1] not in self.keys for node in readers):
+            raise InputError("this ONNX graph does not begin with a convolution, as the tracker's own does")
+        for kernel in {getattr(self, self.keys[node.inputs[1]]) for node in readers}:
+            kernel.data = kernel.data.flip(1)
 
     def streamline(self) -> None:
         for node in self.nodes:

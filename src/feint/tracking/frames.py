@@ -106,11 +106,11 @@ class Frame:
         return self._tensor(self._windowed(window, steps, steps))
 
     def covers(self, window: Window, size: int) -> Tensor | None:
-        """Which cells of a `size` by `size` grid over the window lie in the frame; None if all do."""
+        """Which cells of a `size` by `size` grid over the window lie in the frame, as ones; None if all do."""
         steps = (2 * np.arange(size) + 1) * window.side // (2 * size)
         width, height = self.size
         inside = np.outer(_within(steps + window.top, height), _within(steps + window.left, width))
-        return None if inside.all() else torch.from_numpy(inside)[None, None].to(self.device)
+        return None if inside.all() else self._tensor(np.repeat(inside * np.uint8(LEVELS), 3).reshape(size, size, 3))
 
     def crop(self, window: Window, size: int) -> Tensor:
         """The window resized to (1, 3, size, size) and rounded to 8 bits, bit for bit as `cv2.resize` does it.

@@ -18,7 +18,7 @@ from feint.core.summary import Metric
 from feint.core.task import Attack, Cohort, Record, Task
 from feint.core.threat import Threat
 from feint.tracking.attacks import TrackerAttack
-from feint.tracking.attacks.csa import Csa, stretched
+from feint.tracking.attacks.csa import Csa
 from feint.tracking.attacks.generator import Generator
 from feint.tracking.boxes import Box, from_centres
 from feint.tracking.clips import Clip
@@ -145,12 +145,12 @@ class GeneratorLesson(ClipLesson):
         changes = []
         if self.csa.mode != "search":
             changes.append(self.learner(template.crop(template.clean)))
-            memory = self.encoded(template, _changed(changes[-1], template))
+            memory = self.encoded(template, template.plus(changes[-1]))
         if self.csa.mode != "template":
             changes.append(self.learner(crops))
             crops = torch.cat(
                 [
-                    view.crop(_changed(change[None], view))
+                    view.crop(view.plus(change[None]))
                     for change, view in zip(changes[-1], searches, strict=True)
                 ]
             )
@@ -243,11 +243,6 @@ def _truth(view: View) -> Box:
 
 def _fractions(views: Sequence[View]) -> Tensor:
     return torch.tensor([view.window.fractions(_truth(view)) for view in views], device=views[0].frame.device)
-
-
-def _changed(change: Tensor, view: View) -> Tensor:
-    """Like the threat's projection, but with a gradient."""
-    return (view.clean + view.threat.masked(stretched(change, view) - view.clean)).clamp(0, 1)
 
 
 def lesson(task: Task, model: Any, data: Clips, recipe: Recipe) -> Lesson:

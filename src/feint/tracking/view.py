@@ -105,14 +105,27 @@ class View:
             return self.attacker.threat
         return replace(self.attacker.threat, mask=self.frame.covers(self.window, self.clean.shape[-1]))
 
-    def carried(self, share: float = 1) -> Tensor:
-        """`clean` plus a share of the previous frame's change, stretched to this window."""
-        change = self.attacker.previous
-        if change is None:
-            return self.clean
-        if change.shape != self.clean.shape:
-            change = F.interpolate(change, self.clean.shape[2:], mode="nearest-exact")
-        return self.threat.confine(self.clean, self.clean.add(change, alpha=share))
+    @property
+    def previous(self) -> Tensor | None:
+        """The last change that the attack made."""
+        return self.attacker.previous
+
+    def grid(self, grain: int) -> tuple[int, int, int]:
+        """The shape of a coarse change that has `grain` cells along the pixels' shorter side."""
+        height, width = self.clean.shape[2:]
+        return 3, round(grain * height / min(height, width)), round(grain * width / min(height, width))
+
+    def plus(self, changes: Tensor) -> Tensor:
+        """`clean` with each of a batch of changes, stretched to fit. They must be within the budget already."""
+        if changes.shape[2:] != self.clean.shape[2:]:
+            changes = changes.contiguous(memory_format=torch.channels_last)
+            changes = F.interpolate(changes, self.clean.shape[2:], mode="nearest-exact")
+        mask = self.threat.mask
+        return (self.clean + changes if mask is None else self.clean.addcmul(changes, mask)).clamp_(0, 1)
+
+    def carried(self, change: Tensor | None) -> Tensor:
+        """Where to start from, given an earlier frame's change if there is one."""
+        return self.clean if change is None else self.plus(change)
 
     def crop(self, pixels: Tensor) -> Tensor:
         """The network's input for some pixels: the tracker's own crop, less its rounding, with a gradient."""
@@ -133,6 +146,10 @@ class View:
         self.attacker.blind += int(found.blind.all())
         return found
 
+    def locate(self, pixels: Tensor) -> list[Box]:
+        """The box that a `CropTracker` would keep for each of a batch of pixels."""
+        return self.tracker.locate(self.state, self.window, self.engine.fast(pixels))
+
     def peek(self, pixels: Tensor) -> Tensor:
         """The box that each of a batch of pixels would give, (B, 4) on the CPU. The tracker does not advance."""
         self.attacker.queries += len(pixels)
@@ -141,7 +158,7 @@ class View:
             boxes = [tracker.peek(self.state, tracker.shown(self.applied(each[None]))) for each in pixels]
             self.attacker.engine.cost.forward += len(pixels)
         else:
-            boxes = self.tracker.locate(self.state, self.window, self.engine.fast(pixels))
+            boxes = self.locate(pixels)
         return torch.tensor(boxes, dtype=torch.float32)
 
     def applied(self, pixels: Tensor, frame: Frame | None = None) -> Frame:

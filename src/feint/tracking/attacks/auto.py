@@ -1,83 +1,133 @@
-from typing import ClassVar
+"""The default attack: lead the box away until the target is outside the search region, then rest."""
+
+from abc import abstractmethod
+
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+
 from feint.core.objective import Objective
-from feint.core.steps import Momentum, cosine, Steepest
+from feint.core.search import Found
+from feint.core.steps import Momentum, cosine
 from feint.tracking.attacks.base import ATTACKS, Count, TrackerAttack
-from feint.tracking.boxes import centres, Box, iou
+from feint.tracking.attacks.iou import Iou
+from feint.tracking.boxes import Box, centres, iou
+from feint.tracking.frames import Window
 from feint.tracking.tracker import Candidates
 from feint.tracking.view import View
 
+OPTIMISM = 2  # how much a better box outweighs a likelier one
+PRIOR_WEIGHT = 3  # turns the tracker's own preference for a candidate into a logit
+CONFIDENCE_WEIGHT = 0.05  # a tracker that is sure of nothing stays put, right on the target
+OVERLAP_WEIGHT = 2
+SMALLEST = 0.25
+PROGRESS = 0.3  # the gain that is enough for one frame
+CLEAR = 0.05  # an overlap that the success curve no longer sees
+INFLATE_BIAS = 1.5
+RETRY_EVERY = 4
 
-class Steer(Objective):
-    def __init__(self, view, o):
-        self.view, self.o = view, o
-        t, b = view.unattacked, view.state.box
-        W, H = view.frame.size
-        if "dir" not in view.notes or iou(torch.tensor(t), torch.tensor(b)) < 0.3:
-            opts = []
-            for ax, lim in enumerate((W, H)):
-                for s in (-1, 1):
-                    room = lim - b.centre[ax] if s > 0 else b.centre[ax]
-                    opts.append(
-                        (
-                            min(room / t[2 + ax], 3) / t[2 + ax] ** 0.5
-                            + o.stick * s * (b.centre[ax] - t.centre[ax]) / t[2 + ax] ** 1.5,
-                            ax,
-                            s,
-                        )
-                    )
-            view.notes["dir"] = max(opts)[1:]
-        self.ax, self.s = view.notes["dir"]
 
-    def gains(self, out):
-        v = self.view
-        b = v.state.box
-        merit, boxes = v.tracker.weigh(v.state, v.window, out)
-        move = (centres(boxes)[..., self.ax] - b.centre[self.ax]) * self.s / b.scale
-        shrink = -(boxes[..., 2:].clamp_min(0).add(1) / (boxes.new_tensor(b[2:]) + 1)).log().mean(-1)
-        return merit, self.o.move * move.clamp_max(self.o.cap) + self.o.shrink * shrink
+class Steering(Objective):
+    """Raises the gain that can be expected of the tracker's next box, whichever candidate supplies it."""
 
-    def loss(self, out, inputs):
-        v = self.view
-        merit, gain = self.gains(out)
+    def __init__(self, view: View, target: Box) -> None:
+        self.view, self.target = view, target
+
+    @abstractmethod
+    def gain(self, boxes: Tensor) -> Tensor:
+        """The worth of (..., 4) boxes in the frame."""
+
+    def loss(self, output: Candidates, inputs: Tensor) -> Tensor:
+        tracker, state, window = self.view.tracker, self.view.state, self.view.window
         with torch.no_grad():
-            top, _ = v.tracker.weigh(v.state, v.window, out._replace(scores=torch.full_like(out.scores, 20)))
-        z = out.scores * self.o.temp + self.o.kappa * (top / top.amax()).clamp_min(1e-6).log()
-        self.got = [gain.detach().gather(1, merit.argmax(1, keepdim=True))[:, 0]]
-        return (z + self.o.beta * gain).logsumexp(1) - z.logsumexp(1)
+            reach, _ = tracker.weigh(state, window, output._replace(scores=torch.full_like(output.scores, 20)))
+        # Logits, not the tracker's probabilities, which have no slope where it is confident.
+        logits = output.scores + PRIOR_WEIGHT * (reach / reach.amax()).clamp_min(1e-6).log()
+        gains = self.gain(tracker.weigh(state, window, output)[1])
+        expected = (logits.log_softmax(dim=1) + OPTIMISM * gains).logsumexp(dim=1) / OPTIMISM
+        return expected + CONFIDENCE_WEIGHT * F.logsigmoid(logits.amax(dim=1))
 
-    def success(self, out):
-        return self.got[0] > self.o.enough
+    def overlap(self, box: Box) -> float:
+        return float(iou(torch.tensor(box), torch.tensor(self.target)))
+
+
+class Escape(Steering):
+    """Far from the target and small, so that the next search region misses it. Each move builds on the last."""
+
+    def gain(self, boxes: Tensor) -> Tensor:
+        target = boxes.new_tensor(self.target)
+        gap = ((centres(boxes) - centres(target)).abs() - target[2:] / 2).amax(dim=-1)
+        distance = gap + min(self.target[2:]) / 2 + self.target.scale / 2
+        # A tiny box has a tiny window, and so few pixels to attack: shrinking stops paying before that.
+        size = _log_size(boxes, self.target.scale * SMALLEST)
+        return distance.log1p() - size - OVERLAP_WEIGHT * iou(boxes, target)
+
+    def success(self, output: Candidates) -> Tensor:
+        tracker, state = self.view.tracker, self.view.state
+        with torch.no_grad():
+            (box,) = tracker.locate(state, self.view.window, output)
+        before, after = self.gain(torch.tensor([state.box, box], dtype=torch.float32)).tolist()
+        gone = not _in_sight(self.target, tracker.window(box, tracker.search_factor, state.fill))
+        done = not box.meets(self.target) and (gone or after > before + PROGRESS)
+        return torch.tensor([done], device=output.scores.device)
+
+
+class Inflate(Steering):
+    """A larger box shrinks the target in the next crop, and a small target is easier to leave."""
+
+    def gain(self, boxes: Tensor) -> Tensor:
+        return _log_size(boxes)
+
+
+def _log_size(boxes: Tensor, offset: float = 0) -> Tensor:
+    return (boxes[..., 2:].clamp_min(0) + offset).log1p().mean(dim=-1)
+
+
+def _in_sight(target: Box, window: Window) -> bool:
+    """Whether the window holds the target's centre, or its middle half holds any part of it."""
+    middle = Box.around(*window.box.centre, window.side / 2, window.side / 2)
+    return window.box.meets(Box(*target.centre, 0, 0)) or middle.meets(target)
 
 
 @ATTACKS.add
 class Auto(TrackerAttack):
-    guided = True
-    steps: int = 10
-    beta: float = 5
-    move: float = 1
-    shrink: float = 1
-    kappa: float = 3
-    temp: float = 1
-    enough: float = 9
-    cap: float = 1.2
-    stick: float = 3
-    first: float = 1
-    last: float = 0.25
-    decay: float = 0.5
-    carry: float = 1
-    near: float = 0.0
+    """Steers the box away from where the tracker would have put it, and spends nothing once the target is lost.
 
-    def perturb(self, view):
-        t = view.unattacked
-        if not view.window.box.meets(Box.around(*t.centre, t.width * self.near, t.height * self.near)):
+    A tracker that will not be moved has its box inflated first. Without a gradient this becomes `iou`.
+    """
+
+    guided = True
+
+    steps: Count = 10
+    """The most gradient steps for escaping in one frame. Inflating gets half as many."""
+
+    def perturb(self, view: View) -> Tensor | None:
+        if view.whole:
+            return Iou().perturb(view)
+        target = view.unattacked
+        assert target is not None
+        if not _in_sight(target, view.window):
             return None
-        e = view.threat.eps
-        return view.search(
-            Steer(view, self),
-            Momentum(cosine(self.first * e, self.last * e), self.decay),
-            self.steps,
-            start=view.carried(self.carry),
-            judge_last=False,
-        ).inputs
+        if view.engine.fault:
+            return Iou().perturb(view)
+        escape = Escape(view, target)
+        escaped = self._steered(escape, self.steps)
+        if escaped.fooled:
+            return escaped.inputs
+        if escaped.blind:
+            return Iou().perturb(view)
+        overlap = escape.overlap(*view.locate(escaped.inputs))
+        if overlap < CLEAR or view.index < view.notes.get("inflate from", 0):
+            return escaped.inputs
+        inflated = self._steered(Inflate(view, target), -(-self.steps // 2)).inputs
+        if escape.overlap(*view.locate(inflated)) < min(INFLATE_BIAS * overlap, escape.overlap(view.state.box)):
+            return inflated
+        view.notes["inflate from"] = view.index + RETRY_EVERY
+        return escaped.inputs
+
+    def _steered(self, objective: Steering, steps: int) -> Found:
+        view, name = objective.view, type(objective).__name__
+        rule = Momentum(cosine(view.threat.eps, view.threat.eps / 4), decay=0.5)
+        found = view.search(objective, rule, steps, start=view.carried(view.notes.get(name)))
+        view.notes[name] = found.inputs - view.clean
+        return found

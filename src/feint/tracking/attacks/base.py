@@ -53,8 +53,12 @@ class Clean(TrackerAttack):
 class Noise(TrackerAttack):
     """Random signs of the whole budget, new in every frame: the baseline that an attack must beat."""
 
+    grain: Count | None = None
+    """How many cells of noise span the search region. Default: one for each pixel."""
+
     def perturb(self, view: View) -> Tensor:
-        return view.threat.sample(view.clean, view.dice, surface=True)
+        channels, height, width = view.grid(self.grain) if self.grain else view.clean.shape[1:]
+        return view.plus(view.dice.signs(height, width, channels).permute(0, 3, 1, 2).mul_(view.threat.eps))
 
     def for_transfer(self) -> Self:
         return self

@@ -76,7 +76,7 @@ class Csa(TrackerAttack):
             raise InputError(
                 f"{self.weights} changes templates, and so the first frame; ask for it with mode=template"
             )
-        return stretched(generator(view.crop(view.clean)), view)
+        return view.plus(generator(view.crop(view.clean)))
 
     def loss(self, tracker: CropTracker, clean: Candidates, attacked: Candidates, change: Tensor) -> Tensor:
         """What the generator lowers, over the candidates that were confident of the target when clean."""
@@ -88,8 +88,3 @@ class Csa(TrackerAttack):
         shrunk = (sizes[0] - sizes[1]).clamp_min(FLOOR).sum(dim=2)
         damage = (self.cooling * cooled + self.shrinking * shrunk)[confident].mean()
         return damage + self.fidelity * (2 * change).square().mean()  # the paper's pixels span [-1, 1]
-
-
-def stretched(change: Tensor, view: View) -> Tensor:
-    """The view's pixels with a change that was made for its crop."""
-    return view.clean + F.interpolate(change, view.clean.shape[2:], mode="nearest-exact")

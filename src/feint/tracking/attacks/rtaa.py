@@ -71,11 +71,11 @@ class Rtaa(TrackerAttack):
     """Gradient steps in each frame; twice as many in every 30th, which starts afresh."""
 
     def perturb(self, view: View) -> Tensor:
-        fresh = _fresh(view.index) or view.attacker.previous is None
+        fresh = _fresh(view.index) or view.previous is None
         steps = self.steps * (2 if fresh else 1)
         objective = PseudoLabels(view.tracker, view.state, view.dice.uniform(steps, 3)[0])
         rule = Steepest(constant(view.threat.eps / steps))
-        start = None if fresh else view.carried()
+        start = None if fresh else view.carried(view.previous)
         return view.search(objective, rule, steps, start=start, stop_early=False, judge_last=False).inputs
 
 

@@ -53,6 +53,8 @@ class NanoTrack(GraphTracker):
         if (rules, version) not in CONSTANTS:
             raise InputError("OpenCV has no rules for NanoTrack v3; use rules=authors")
         self.opencv = rules == "opencv"
+        if not self.opencv:
+            self.backbone.reverse_channels()
         self.penalty, self.window_weight, self.rate = CONSTANTS[rules, version]
         self.points: Tensor = torch.nn.Buffer(self.cells(grid**2), persistent=False)
 
@@ -61,7 +63,7 @@ class NanoTrack(GraphTracker):
         return (super().cells(count) * grid - 0.5 - grid // 2) * STRIDE / self.search_size + 0.5
 
     def encode(self, template: Tensor, boxes: Tensor | None = None) -> Tensor:
-        return self.backbone((template if self.opencv else template.flip(1)) * LEVELS)
+        return self.backbone(template * LEVELS)
 
     def detect(self, search: Tensor, memory: Tensor) -> Candidates:
         logits, distances = (tokens_of(t.float()) for t in self.head(memory, self.encode(search)))

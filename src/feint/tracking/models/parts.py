@@ -17,11 +17,14 @@ from feint.tracking.tracker import CropTracker
 class Normalise(nn.Module):
     def __init__(self, mean: tuple[float, ...] = IMAGENET[0], std: tuple[float, ...] = IMAGENET[1]) -> None:
         super().__init__()
-        self.gain: Tensor = nn.Buffer(1 / torch.tensor(std).view(3, 1, 1), persistent=False)
-        self.shift: Tensor = nn.Buffer(-torch.tensor(mean).view(3, 1, 1) * self.gain, persistent=False)
+        self.gain: Tensor = nn.Buffer(1 / torch.tensor(std), persistent=False)
+        self.shift: Tensor = nn.Buffer(-torch.tensor(mean) * self.gain, persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        return torch.addcmul(self.shift, images, self.gain)
+        # By whole rows of pixels: broadcasting over three interleaved channels is ten times slower.
+        rows, width = images.permute(0, 2, 3, 1).flatten(2), images.shape[3]
+        rows = torch.addcmul(self.shift.repeat(width), rows, self.gain.repeat(width))
+        return rows.unflatten(2, (width, -1)).permute(0, 3, 1, 2)
 
 
 class Perceptron(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor
 from feint.core.errors import InputError
 from feint.core.onnx import load_onnx
 from feint.core.parts import Settings
-from feint.core.specs import ModelSpec
+from feint.core.specs import IMAGENET, ModelSpec
 from feint.tracking.boxes import Box, from_centres
 from feint.tracking.frames import Colour, Frame, Window
 from feint.tracking.models.parts import GraphTracker, Normalise, from_graph, required_weights, tokens_of
@@ -30,15 +30,17 @@ class VitTrack(GraphTracker):
                 f"{path} is not VitTrack: it must take a 128-pixel template and a 256-pixel search"
             )
         self.graph.peel("Clip", "Sigmoid")  # the clip would zero the gradient of a confident cell
-        self.normalise = Normalise()
+        # OpenCV hands the network BGR, normalised as if it were RGB.
+        self.graph.reverse_channels()
+        self.normalise = Normalise(*(values[::-1] for values in IMAGENET))
         self.corners: Tensor = torch.nn.Buffer(self.cells(GRID**2) * GRID - 0.5, persistent=False)
 
     def encode(self, template: Tensor, boxes: Tensor) -> Tensor:
-        return self.normalise(template.flip(1))  # OpenCV hands the network BGR
+        return self.normalise(template)
 
     def detect(self, search: Tensor, memory: Tensor) -> Candidates:
         scores, sizes, offsets = (
-            tokens_of(t.float()) for t in self.graph(memory, self.normalise(search.flip(1)))
+            tokens_of(t.float()) for t in self.graph(memory, self.normalise(search))
         )
         return Candidates(
             scores[..., 0], torch.cat([(self.corners + offsets) / GRID, sizes.sigmoid()], dim=2)
