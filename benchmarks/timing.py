@@ -1,8 +1,9 @@
 """Side-by-side timing, shared by the benchmarks."""
 
 import os
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -24,3 +25,11 @@ def timed(run: Callable[[], T], repeats: int = 1) -> tuple[float, T]:
 
 def show(rows: Sequence[dict[str, object]]) -> None:
     print(tabulate(rows, headers="keys", tablefmt="github", floatfmt=".3g"), flush=True)
+
+
+def run_sections(*sections: Callable[[], Iterable[dict[str, object]]]) -> None:
+    """Run the sections named on the command line, or all of them, and show a table for each."""
+    for section in sections:
+        if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
+            print(f"\n{section.__name__}", flush=True)
+            show(list(section()))

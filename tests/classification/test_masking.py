@@ -23,8 +23,11 @@ class Masked(nn.Module):
 
 def nan_trap(network, images):
     # The branch that is never taken still sends NaN backwards.
-    features = network[0](images)
-    return network[1:](torch.where(features > 1e9, (features - 1e9).sqrt(), features))
+    return network(torch.where(images > 9, (images - 9).sqrt(), images))
+
+
+def inner_nan_trap(network, images):
+    return nan_trap(lambda scores: scores, network(images) / 1000) * 1000
 
 
 def through_numpy(network, images):
@@ -42,6 +45,7 @@ MASKS = {
     "no_grad": torch.no_grad()(lambda network, x: network(x)),
     "inference_mode": torch.inference_mode()(lambda network, x: network(x)),
     "nan": nan_trap,
+    "late nan": inner_nan_trap,
     "misleading": lambda network, x: network((x * 255).round() / 255 - 1e-4 * (x - x.detach())),
 }
 
@@ -98,14 +102,14 @@ def jpeg(images):
     return torch.stack([once(image) for image in images.detach()])
 
 
-def written_for_it(model, images, labels, draws):
+def written_for_it(model, images, labels, draws, eps=EPS):
     """Plain PGD with averaged gradients."""
     inputs, broken = images.clone(), torch.zeros_like(labels).bool()
     for _ in range(40):
         inputs.requires_grad_()
         loss = sum(nn.functional.cross_entropy(model(inputs), labels) for _ in range(draws))
-        step = torch.autograd.grad(loss, inputs)[0].sign() * EPS / 4
-        inputs = images + (inputs.detach() + step - images).clamp(-EPS, EPS)
+        step = torch.autograd.grad(loss, inputs)[0].sign() * eps / 4
+        inputs = (images + (inputs.detach() + step - images).clamp(-eps, eps)).clamp(0, 1)
         broken |= (model(inputs).argmax(1) != labels) & (draws == 1)
     return float(np.mean([((model(inputs).argmax(1) == labels) & ~broken).float().mean() for _ in range(50)]))
 

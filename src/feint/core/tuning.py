@@ -1,5 +1,6 @@
 """A short trial that finds a model's faults, its fastest faithful precision and a batch size."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ TRIAL_BYTES = 32 * 2**20  # activations in a timed pass: enough for arithmetic t
 # Rounding flips ReLUs, so a sound bfloat16 gradient can have a cosine of only 0.8 with float32's.
 MIN_COSINE = 0.7
 MAX_OUTPUT_ERROR = 0.2
-MIN_GAIN = 1.1
+ROUNDING_PENALTY = 1.1  # bfloat16 must be this much faster to be worth its noise
 
 # Repeated calls on one architecture skip the timing. Agreement hangs on the weights, so it is checked anew.
 _fastest: dict[object, str] = {}
@@ -64,11 +65,6 @@ def tune(
                 total = objective.take(slice(count)).loss(output, leaf).sum()
         return _Pass(flat.detach(), torch.autograd.grad(total, leaf)[0])
 
-    def seconds(network: Network, count: int) -> float:
-        began = time.perf_counter()
-        run(network, count).gradient.sum().item()  # reading a value waits for the device
-        return time.perf_counter() - began
-
     with seeded("tuning"), full_float32():
         untouched = generator_states()
         reference, saved, fault = _reference(lambda: run(model, 1))
@@ -102,28 +98,32 @@ def tune(
         return Tuned(network, known, batch_size, random, None)
 
     count = min(len(sample), batch_size if sample.is_cuda else max(TRIAL_BYTES // saved, 1))
-    options: dict[str, Network] = {"fp32": model}
-    for plan in candidates(sample.device):
-        if (network := faithful(plan)) is not None:
-            options[plan] = network
-            if saved > TRIAL_BYTES // 4:  # only on small models do overheads upset the usual order
-                break
-    plan = "fp32"
-    if len(options) > 1:
-        with seeded("timing"):
+    rounds = 1 if saved > TRIAL_BYTES and not sample.is_cuda else 3
+
+    def seconds(network: Network) -> float:
+        times = []
+        for _ in range(rounds):
+            began = time.perf_counter()
             try:
-                rounds = 1 if saved > TRIAL_BYTES and not sample.is_cuda else 3
-                times = {
-                    name: min(seconds(net, count) for _ in range(rounds)) for name, net in options.items()
-                }
-                times["fp32"] /= MIN_GAIN
-                plan = min(times, key=times.__getitem__)
+                with seeded("timing"):
+                    run(network, count).gradient.sum().item()  # reading a value waits for the device
             except RuntimeError as error:
                 if not out_of_memory(error):
                     raise
-                plan = list(options)[-1]
-        _fastest[key] = plan
-    return Tuned(options[plan], plan, batch_size, random, None)
+                return math.inf
+            times.append(time.perf_counter() - began)
+        return min(times)
+
+    best, least = Tuned(model, "fp32", batch_size, random, None), seconds(model)
+    for plan in candidates(sample.device):
+        if (network := faithful(plan)) is not None:
+            took = seconds(network) * (ROUNDING_PENALTY if plan == "bf16" else 1)
+            if took < least:
+                best, least = Tuned(network, plan, batch_size, random, None), took
+                if saved > TRIAL_BYTES // 4:  # only on small models do overheads upset the usual order
+                    break
+    _fastest[key] = best.plan
+    return best
 
 
 def _reference(run: Callable[[], _Pass]) -> tuple[_Pass | None, int, str | None]:

@@ -1,0 +1,90 @@
+"""The same job in each toolkit. All run a frozen float32 model on whole batches, at matching settings."""
+
+from collections.abc import Callable
+
+import foolbox
+import torch
+import torchattacks
+from art.attacks import evasion
+from art.estimators.classification import PyTorchClassifier
+from pyautoattack import AutoAttack
+from torch import Tensor, nn
+
+Run = Callable[[Tensor, Tensor], Tensor]
+
+
+def _foolbox(model: nn.Module, attack: foolbox.Attack, eps: float | None) -> Run:
+    def run(images: Tensor, labels: Tensor) -> Tensor:
+        wrapped = foolbox.PyTorchModel(model, (0, 1), device=images.device)
+        if isinstance(attack, foolbox.attacks.base.MinimizationAttack):
+            return attack.run(wrapped, images, labels)
+        return attack.run(wrapped, images, labels, epsilon=eps)
+
+    return run
+
+
+def _art(model: nn.Module, attack: type, **options: object) -> Run:
+    def run(images: Tensor, labels: Tensor) -> Tensor:
+        classes = model(images[:1]).shape[1]
+        wrapped = PyTorchClassifier(
+            model, nn.CrossEntropyLoss(), images.shape[1:], classes, clip_values=(0, 1)
+        )
+        found = attack(wrapped, batch_size=len(images), **options).generate(
+            images.cpu().numpy(), labels.cpu().numpy()
+        )
+        return torch.from_numpy(found).to(images)
+
+    return run
+
+
+def autoattack(model: nn.Module, eps: float, norm: str = "linf") -> Run:
+    def run(images: Tensor, labels: Tensor) -> Tensor:
+        attack = AutoAttack(model, norm=norm.capitalize(), eps=eps, seed=0, device=images.device)
+        return attack.run_standard_evaluation(images, labels, batch_size=len(images))[0]
+
+    return run
+
+
+def peers(attack: str, model: nn.Module, eps: float, steps: int = 10) -> dict[str, Run]:
+    fool, step = foolbox.attacks, eps / 4
+    match attack:
+        case "fgsm":
+            return {
+                "torchattacks": torchattacks.FGSM(model, eps),
+                "foolbox": _foolbox(model, fool.FGSM(), eps),
+            }
+        case "ifgsm":
+            return {"torchattacks": torchattacks.BIM(model, eps, step, steps)}
+        case "mim":
+            return {"torchattacks": torchattacks.MIFGSM(model, eps, step, steps)}
+        case "pgd":
+            return {
+                "torchattacks": torchattacks.PGD(model, eps, step, steps),
+                "foolbox": _foolbox(model, fool.LinfPGD(abs_stepsize=step, steps=steps), eps),
+                "ART": _art(
+                    model,
+                    evasion.ProjectedGradientDescent,
+                    eps=eps,
+                    eps_step=step,
+                    max_iter=steps,
+                    num_random_init=1,
+                    verbose=False,
+                ),
+            }
+        case "apgd":
+            return {"torchattacks": torchattacks.APGD(model, eps=eps, steps=steps)}
+        case "fab":
+            return {"torchattacks": torchattacks.FAB(model, eps=eps, steps=steps, multi_targeted=True)}
+        case "square":
+            return {"torchattacks": torchattacks.Square(model, eps=eps, n_queries=steps)}
+        case "cw":
+            search = fool.L2CarliniWagnerAttack(binary_search_steps=1, steps=50, initial_const=1)
+            return {"torchattacks": torchattacks.CW(model), "foolbox": _foolbox(model, search, None)}
+        case "min-norm-linf":
+            return {"foolbox FMN": _foolbox(model, fool.LInfFMNAttack(), None)}
+        case "min-norm-l2":
+            return {
+                "foolbox FMN": _foolbox(model, fool.L2FMNAttack(), None),
+                "foolbox DDN": _foolbox(model, fool.DDNAttack(), None),
+            }
+    raise ValueError(attack)
