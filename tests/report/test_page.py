@@ -8,6 +8,7 @@ import pytest
 
 from feint.core.errors import InputError
 from feint.core.figures import Bars, Gallery, Lines, Radar, Series, Strip
+from feint.core.summary import Metric
 from feint.report import write_report
 from tests.report.samples import figures, picture, result, save, study, summary
 
@@ -44,6 +45,12 @@ def test_runs_tell_equal_model_names_apart_even_in_folders_of_one_name(tmp_path)
     assert "net (before/out) has the worst: 2.0%" in html
     assert "other (" not in html
     assert "Partial run" in html
+
+
+def test_tasks_that_share_a_measures_name_keep_their_units(tmp_path):
+    scores = {"clean_accuracy": Metric(label="Clean accuracy", better="higher", unit="score")}
+    photos, videos = save(tmp_path / "a", summary(result())), save(tmp_path / "b", summary(measures=scores))
+    assert "from 90.0% when clean" in page(photos, videos)
 
 
 def test_a_training_run_shows_its_curves(tmp_path):

@@ -117,7 +117,7 @@ def _lines(figure: Lines) -> Canvas:
 def _bars(figure: Bars) -> Canvas:
     """Horizontal, so that categories stay legible on a phone."""
     count, lanes = len(figure.categories), max(len(figure.series), 1)
-    height = 0.6 + max(count, 1) * (0.18 + 0.12 * lanes)
+    height = 0.6 + max(count, 1) * (0.22 + 0.06 * lanes)
     canvas = Canvas((WIDTH, height))
     labels = [_wrapped(category, 22) for category in figure.categories]
     left = 0.05 + 0.015 * max((len(line) for label in labels for line in label.splitlines()), default=0)

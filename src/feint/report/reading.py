@@ -40,7 +40,12 @@ def metric(summary: Summary, name: str) -> Metric:
 def reading(summary: Summary, result: Result, name: str | None) -> Reading | None:
     if name is None or name not in result.metrics:
         return None
-    return Reading(metric(summary, name), result.metrics[name])
+    measure = metric(summary, name)
+    # Tasks share names such as clean_accuracy, so a clean figure takes the unit of its attacked twin.
+    for twin in map(summary.measures.get, result.metrics):
+        if twin and twin.clean == name and twin.unit != measure.unit:
+            measure = measure.model_copy(update={"unit": twin.unit})
+    return Reading(measure, result.metrics[name])
 
 
 def headline(summary: Summary, result: Result) -> Reading | None:
@@ -81,7 +86,9 @@ def subject(result: Result) -> str:
 
 def assault(result: Result) -> str:
     """The attack with its budget."""
-    return f"{result.attack} at {result.budget}" if attacked(result) else "no attack"
+    pooled = result.attack.count(" + ") + 1 if result.role == "worst" else 1
+    name = f"the worst case of {pooled} attacks" if pooled > 2 else result.attack
+    return f"{name} at {result.budget}" if attacked(result) else "no attack"
 
 
 def full_scale(readings: Iterable[Reading]) -> float:
