@@ -81,7 +81,7 @@ class Pairs(Data):
         for what, other in (("second frame", second), ("ground truth", truth)):
             if other is not None and other.shape[1:] != first.shape[1:]:
                 raise InputError(
-                    f"in the pair {self.ids[position]}, the first frame is {first.shape[2]} x {first.shape[1]} "
+                    f"in pair {self.ids[position]}, the first frame is {first.shape[2]} x {first.shape[1]} "
                     f"but the {what} is {other.shape[2]} x {other.shape[1]}; they must have the same size"
                 )
         labels = self.labels.read(self.names(position), first.shape[1:])

@@ -25,7 +25,7 @@ _GALLERIES = {
     "change": ("The change to the first frame", "Magnified around mid-grey."),
     "collision": (
         "Time to collision",
-        f"From optical expansion. Bright is imminent; black is {HORIZON} frames or more (10 s on KITTI), or receding.",
+        f"Bright is imminent; black is receding, or {HORIZON} frames (10 s on KITTI) or more away.",
     ),
 }
 
@@ -123,7 +123,7 @@ def _alpha_curves(attacked: Sequence[Finished]) -> Iterator[Lines]:
                     series.append(Series(label=label, x=[alphas[0], alphas[-1]], y=level, dashed=True))
         yield Lines(
             title="Shift against alpha",
-            caption=f"Target {about.settings['target']}, perturbing {about.settings['perturb']}, at {about.budget}.",
+            caption="Target {target}, perturbing {perturb}, at {}.".format(about.budget, **about.settings),
             x_label="alpha",
             y_label="Shift from the clean flow (px)",
             series=series,
@@ -144,7 +144,7 @@ def _trade_offs(attacked: Sequence[Finished]) -> Iterator[Lines]:
             series.append(Series(label=_name(group[0], group[:1]), x=x, y=y))
         yield Lines(
             title=f"TTC error against detection: {label.lower()}",
-            caption="From the clean pairs through each budget. Up and to the left is more harm, less noticed.",
+            caption="From the clean pairs through each budget. Up and left is more harm, less noticed.",
             x_label=label,
             y_label="TTC error on the target",
             series=series,

@@ -1,6 +1,5 @@
 """Attacking one pair and judging the result on the unmodified model."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -27,6 +26,7 @@ from feint.flow.pictures import strip
 from feint.flow.regions import check_available
 
 RANDOM_PASSES = 20
+CLEAR_OF_ROUNDING = 30  # a smaller multiple of bfloat16's error may be all that the search could see
 NO_GRADIENT = "the attack got no usable gradient on them"
 
 
@@ -35,9 +35,9 @@ class Attacked:
     frames: Tensor
     """Both frames, changed or not."""
     target: Tensor
-    detect: bool
     spent: Record
     """What the attack used of its budget and steps."""
+    notes: list[str]
 
 
 def tune(engine: Engine, pair: Pair) -> None:
@@ -66,37 +66,49 @@ class FlowTrial(Trial):
     def attack(self, attack: FlowAttack, threat: Threat, *, keep_inputs: bool) -> Outcome:
         for name in (attack.target, attack.perturb):
             check_available(name, self.cohort.data)
+        engine = self.cohort.engine
         try:
-            problem = attack.problem(self.cohort.engine, self.pair, threat, self.cohort.dice)
-            problem.tick = self.cohort.tick
-            clean, threat = problem.clean, problem.threat
-            changed = attack.run(problem).detach()
+            attacked, flows = self._attempt(attack, threat, engine)
+            shift = self._shift(attacked, flows)
+            if (
+                engine.plan == "bf16"
+                and attacked.spent["steps"]
+                and shift < CLEAR_OF_ROUNDING * self._rounding
+            ):
+                again = self._attempt(attack, threat, engine.in_float32())
+                attacked, flows = again if self._shift(*again) > shift else (attacked, flows)
+                attacked.notes.append(
+                    "Where the shift was near bfloat16's rounding, the attack also ran in float32."
+                )
         except LeftOut as reason:
             return self._left_out(str(reason))
-        if problem.blind:
-            return self._left_out(NO_GRADIENT)
-        if changed.shape != clean.shape or not changed.isfinite().all():
-            raise InputError(
-                f"the attack '{attack.name}' must return finite frames shaped {tuple(clean.shape)}"
+        with self.cohort.aside():
+            record = self._record(attacked, flows) | (
+                self._detect(attacked, flows[0]) if attack.detect else {}
             )
-        if not threat.permits(clean, changed):
-            changed = threat.project(clean, changed)
-        spent = {
-            "mean_l1": mean_abs(changed - clean).item(),
-            "linf": max_abs(changed - clean).item(),
-            "steps": problem.steps,
-        }
+            outcome = Outcome([record], attacked if keep_inputs else None, attacked.notes)
+            if self.cohort.illustrate:
+                outcome.strips.append(
+                    strip(self.pair, attacked.frames, attacked.target, self._references[0], flows[0])
+                )
+        return outcome
+
+    def _attempt(self, attack: FlowAttack, threat: Threat, engine: Engine) -> tuple[Attacked, list[Tensor]]:
+        problem = attack.problem(engine, self.pair, threat, self.cohort.dice)
+        problem.tick = self.cohort.tick
+        frames = problem.completed(attack.run(problem))
+        if problem.blind:
+            raise LeftOut(NO_GRADIENT)
+        change = (frames - self.pair.frames)[:, : attack.frame_count]
+        spent = {"mean_l1": mean_abs(change).item(), "linf": max_abs(change).item(), "steps": problem.steps}
         if threat.eps and problem.steps:
-            spent["budget_used"] = threat.size(changed - clean).item() / threat.eps
-        frames = torch.cat([changed, self.pair.frames[:, changed.shape[1] :]], dim=1)
-        outcome = self._judge(Attacked(frames, problem.target, attack.detect, spent), self.cohort.illustrate)
-        outcome.warnings += problem.notes
-        return outcome if keep_inputs else replace(outcome, inputs=None)
+            spent["budget_used"] = threat.size(change).item() / threat.eps
+        return Attacked(frames, problem.target, spent, problem.notes), self._flows(frames)
 
     def receive(self, outcome: Outcome) -> Outcome:
         if outcome.inputs is None:
             return self._left_out(outcome.records[0]["left_out"])
-        return self._judge(replace(outcome.inputs, detect=False), illustrate=False)
+        return Outcome([self._record(outcome.inputs, self._flows(outcome.inputs.frames))])
 
     def save(self, outcome: Outcome, folder: Path) -> None:
         if outcome.inputs is not None:
@@ -105,56 +117,53 @@ class FlowTrial(Trial):
     def _left_out(self, reason: str) -> Outcome:
         return Outcome([{"example": self.pair.id, "left_out": reason}])
 
-    def _estimator(self, draw: int) -> Callable[[Tensor], Tensor]:
-        """The unmodified model. A random one makes the same draw on clean and changed frames."""
-
-        def estimate(frames: Tensor) -> Tensor:
-            with seeded(self.cohort.seed, self.pair.id, "verdict", draw):
-                return on_pair(self.cohort.engine, frames).exact(frames)
-
-        return estimate
-
-    def _flows(self, frames: Tensor) -> list[Tensor]:
-        return [
-            self._estimator(draw)(frames) for draw in range(RANDOM_PASSES if self.cohort.engine.random else 1)
-        ]
+    def _estimate(self, frames: Tensor, draw: int = 0, *, exact: bool = True) -> Tensor:
+        """A random model makes the same draw on clean and changed frames, so chance is no shift."""
+        view = on_pair(self.cohort.engine, frames)
+        with seeded(self.cohort.seed, self.pair.id, "verdict", draw):
+            flow = view.exact(frames) if exact else view.fast(frames)
+        if frames is self.pair.frames and exact and not flow.isfinite().all():
+            raise InputError(f"the model's flow for the clean pair {self.pair.id} holds NaN or infinity")
+        # Where an attack has made the flow NaN or infinite, it counts as pointing right out of the frame.
+        return flow.where(flow.abs() < 1e9, max(self.pair.size))
 
     @cached_property
-    def _clean_flows(self) -> list[Tensor]:
-        """Made when first needed, since a pair without the target needs none."""
-        flows = self._flows(self.pair.frames)
-        if not all(flow.isfinite().all() for flow in flows):
-            raise InputError(f"the model's flow for the clean pair {self.pair.id} holds NaN or infinity")
-        return flows
+    def _references(self) -> list[Tensor]:
+        """The clean flow of each draw, made when first needed: a pair without the target needs none."""
+        with self.cohort.aside():
+            draws = RANDOM_PASSES if self.cohort.engine.random else 1
+            return [self._estimate(self.pair.frames, draw) for draw in range(draws)]
+
+    def _flows(self, frames: Tensor) -> list[Tensor]:
+        references = self._references
+        if torch.equal(frames, self.pair.frames):
+            return references
+        return [self._estimate(frames, draw) for draw in range(len(references))]
+
+    @cached_property
+    def _rounding(self) -> float:
+        """By how many pixels the search's precision typically misses the clean flow."""
+        with self.cohort.aside():
+            return length(self._estimate(self.pair.frames, exact=False) - self._references[0]).median().item()
+
+    def _shift(self, attacked: Attacked, flows: list[Tensor]) -> float:
+        return length(flows[0] - self._references[0])[attacked.target].mean().item()
 
     @cached_property
     def _clean_scores(self) -> dict[str, float]:
-        return detector_scores(self.pair.frames, self._clean_flows[0], self._estimator(0))
+        return detector_scores(self.pair.frames, self._references[0], self._estimate)
 
-    def _judge(self, attacked: Attacked, illustrate: bool) -> Outcome:
-        unchanged = torch.equal(attacked.frames, self.pair.frames)
-        with self.cohort.aside():
-            references = self._clean_flows
-        flows = references if unchanged else self._flows(attacked.frames)
-        with self.cohort.aside():
-            flows = [self._finite(flow) for flow in flows]
-            draws = [self._compare(*each, attacked.target) for each in zip(flows, references, strict=True)]
-            figures = {name: fmean(draw[name] for draw in draws) for name in draws[0]}
-            if attacked.detect:
-                scores = self._clean_scores
-                if not unchanged:
-                    scores = detector_scores(
-                        attacked.frames, flows[0], lambda f: self._finite(self._estimator(0)(f))
-                    )
-                figures |= scores | {f"clean_{name}": score for name, score in self._clean_scores.items()}
-            shown = illustrate and strip(self.pair, attacked.frames, attacked.target, references[0], flows[0])
-        return Outcome(
-            [{"example": self.pair.id} | figures | attacked.spent], attacked, strips=[shown] if shown else []
+    def _detect(self, attacked: Attacked, flow: Tensor) -> dict[str, float]:
+        clean = self._clean_scores
+        scores = (
+            clean if flow is self._references[0] else detector_scores(attacked.frames, flow, self._estimate)
         )
+        return scores | {f"clean_{name}": score for name, score in clean.items()}
 
-    def _finite(self, flow: Tensor) -> Tensor:
-        """A flow that an attack has made NaN or infinite counts as pointing right out of the frame."""
-        return flow.where(flow.abs() < 1e9, max(self.pair.size))
+    def _record(self, attacked: Attacked, flows: list[Tensor]) -> Record:
+        draws = [self._compare(*each, attacked.target) for each in zip(flows, self._references, strict=True)]
+        figures = {name: fmean(draw[name] for draw in draws) for name in draws[0]}
+        return {"example": self.pair.id} | figures | attacked.spent
 
     def _compare(self, flow: Tensor, reference: Tensor, target: Tensor) -> dict[str, float]:
         shift = length(flow - reference)

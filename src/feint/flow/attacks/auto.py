@@ -1,7 +1,7 @@
 """The default attack: as much shift as the budget allows, with no step size or weight to choose."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ TARGETED_CAP = 8 / 255
 HELD_SHARE = 0.35  # of the off-target shift that the first, unrestrained step causes
 SKETCH = 0.5  # the depth at which the early steps run an iterative model
 DECAY = 0.75
-W0, W1, R0, R1, POW, AIM = 0.3, 2.0, 2.0, 0.08, 2, 0
+SHORTEST_SCHEDULE = 20  # a shorter search is the start of one this long: it has no time to settle
 
 
 class Effort(NamedTuple):
@@ -32,37 +32,51 @@ class Effort(NamedTuple):
 EFFORTS = {"low": Effort(1, 3, 0), "medium": Effort(1, 12, 18), "high": Effort(4, 16, 44)}
 
 
+def _geometric(first: float, last: float, done: float) -> float:
+    return first * (last / first) ** done
+
+
 @dataclass
 class Shift(Objective):
     """The target's shift, restrained so that the rest of the flow moves by about `hold` pixels or less.
 
-    The loss's value ranks points; its gradient is that of ``on - alpha * off``, with alpha set anew each step.
+    The loss's value ranks points. Its gradient is that of ``on - alpha * off``, with a new alpha each step.
     """
 
-    reference: Tensor
     target: Tensor
-    push: Tensor
-    """The direction of the first step, (B, 2, 1, 1). The clean frames have no shift to grow."""
     hold: Tensor | float | None
+    turn: float
+    """The angle between the first push and the reverse of the target's own motion."""
     done: float = 0
+    clean_flows: list[Tensor] = field(default_factory=list)
+    """What the first step saw: one flow, or one for each draw of a random model."""
 
     def loss(self, output: Tensor, inputs: Tensor) -> Tensor:
-        change = output - self.reference
         if self.done == 0:
-            return mean_over((change * self.push).sum(dim=1), self.target)
-        shift = length(change + NUDGE)
+            self.clean_flows.append(output.detach())
+            return self._push(output)
+        shift = length(output - sum(self.clean_flows) / len(self.clean_flows) + NUDGE)
         on = mean_over(shift, self.target)
         if self.target.all():
             return on
         off = mean_over(shift.detach(), ~self.target) + NUDGE
         self.hold = HELD_SHARE * off if self.hold is None else self.hold
         # Leakage grows in proportion to the target's shift, so a weight of 1 is about the balance. It stays
-        # low at first, when the rest moves because the steps are long and more weight would only stall.
-        weight = (0.5 * (off / self.hold) ** POW).clamp(0.1, W0 * (W1 / W0) ** self.done)
+        # low at first, when the rest moves because the steps are long, and more weight would only stall.
+        weight = (0.5 * (off / self.hold) ** 2).clamp(0.1, _geometric(0.3, 2, self.done))
         # Smoothed near zero, so that pixels which have hardly moved do not jerk the gradient about.
         penalty = mean_over(torch.hypot(shift, off[:, None, None]), ~self.target)
-        steer = on - weight * on.detach() / off * penalty
-        return (on * (self.hold / off).clamp_max(1) ** 3).detach() + (steer - steer.detach())
+        steering = on - weight * on.detach() / off * penalty
+        merit = on * (self.hold / off).clamp_max(1) ** 3
+        return merit.detach() + (steering - steering.detach())
+
+    def _push(self, flow: Tensor) -> Tensor:
+        """At the clean frames there is no shift to grow, so the whole target is pushed one way."""
+        u, v = (mean_over(part, self.target) for part in flow.unbind(1))
+        first_u, first_v = (mean_over(part, self.target) for part in self.clean_flows[0].unbind(1))
+        angle = torch.atan2(-first_v, -first_u) + self.turn
+        along = u * angle.cos() + v * angle.sin()
+        return along - along.detach()
 
 
 @dataclass
@@ -71,18 +85,17 @@ class Annealed(StepRule):
 
     goal: Shift
     total: int
-    momentum: Momentum
+    momentum: Momentum = field(default_factory=lambda: Momentum(constant(0), DECAY))
     moves: int = 0
 
     def move(self, at: Point) -> Tensor:
-        first, last = 1.0, R1
+        first = 1.0
         if at.threat.norm == "mean-l1":
             # A few huge gradients would take the whole step, and then lose it to the cap or the range.
-            at, first = replace(at, gradient=at.gradient.abs().sqrt_().copysign_(at.gradient)), R0
-        share = self.moves / max(self.total, 20)
-        self.momentum.size = constant(at.threat.eps * first * (last / first) ** share)
+            at, first = replace(at, gradient=at.gradient.abs().sqrt_().copysign_(at.gradient)), 2.0
+        self.momentum.size = constant(at.threat.eps * _geometric(first, 0.08, self.goal.done))
         self.moves += 1
-        self.goal.done = self.moves / max(self.total, 20)
+        self.goal.done = self.moves / self.total
         return self.momentum.move(at)
 
 
@@ -91,9 +104,9 @@ class Auto(FlowAttack):
     """The strongest attack here. With a target it holds the rest of the flow still."""
 
     effort: Literal["low", "medium", "high"] = "medium"
-    """3, 30 or 108 gradient steps."""
+    """3, 30 or 108 gradient steps. Three are too few to hold the rest still."""
     hold: Number | None = Field(None, gt=0)
-    """The mean shift allowed off the target, in pixels; by default a third of an unrestrained step's."""
+    """The mean shift allowed off the target, in pixels; by default 35% of an unrestrained step's."""
 
     def bounded(self, threat: Threat, clean: Tensor) -> Threat:
         if self.cap is None and self.target != "all":
@@ -102,31 +115,26 @@ class Auto(FlowAttack):
         return super().bounded(threat, clean)
 
     def run(self, problem: Problem) -> Tensor:
+        if fault := problem.engine.fault:
+            problem.rewired = True
+            problem.notes.append(f"Gradient masking: {fault}. The attack laid one through the model (BPDA).")
         openings, early, late = EFFORTS[self.effort]
         planned = openings * early + late
-        reference, hold = problem.reference(SKETCH), self.hold
-        u, v = (mean_over(part, problem.target).item() for part in reference.unbind(1))
+        hold: Tensor | float | None = self.hold
         tried = []
         for opening in range(openings):
-            angle = math.atan2(-v, -u) + 2 * math.pi * opening / openings + AIM
-            push = reference.new_tensor([math.cos(angle), math.sin(angle)]).view(1, 2, 1, 1)
-            goal = Shift(reference, problem.target, push, tried[0][1].goal.hold if tried else hold)
-            rule = Annealed(goal, early + late, Momentum(constant(0), DECAY))
+            goal = Shift(problem.target, hold, turn=2 * math.pi * opening / openings)
+            rule = Annealed(goal, max(early + late, SHORTEST_SCHEDULE))
             found = problem.search(
                 goal, rule, steps=early, planned=planned, depth=SKETCH, judge_last=openings > 1
             )
             tried.append((found, rule))
+            hold = goal.hold
         found, rule = max(tried, key=lambda each: each[0].loss.item())
-        if late:
-            rule.goal.reference = problem.reference(1)
-            found = problem.search(
-                rule.goal,
-                rule,
-                steps=late,
-                planned=planned,
-                depth=1,
-                start=found.inputs,
-                keep="strongest",
-                judge_last=True,
-            )
-        return found.inputs
+        if not late:
+            return found.inputs
+        rule.goal.clean_flows = [problem.reference(depth=1)]
+        best = {"keep": "strongest", "judge_last": True}
+        return problem.search(
+            rule.goal, rule, steps=late, planned=planned, depth=1, start=found.inputs, **best
+        ).inputs

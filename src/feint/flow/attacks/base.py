@@ -11,8 +11,10 @@ from torch import Tensor
 
 from feint.core.dice import Dice
 from feint.core.engine import RANDOM_DRAWS, Engine
+from feint.core.errors import InputError
 from feint.core.objective import Objective
 from feint.core.parts import Number, Registry
+from feint.core.rewiring import straight_through
 from feint.core.search import Found, search
 from feint.core.steps import Point, StepRule
 from feint.core.task import Attack
@@ -27,11 +29,11 @@ class LeftOut(Exception):
     """This pair cannot be attacked in this way. The message completes "pairs were left out: "."""
 
 
-def on_pair(engine: Engine, frames: Tensor, *how: Any) -> Engine:
+def on_pair(engine: Engine, frames: Tensor, depth: float | None = None) -> Engine:
     """A view that runs (B, 1 or 2, 3, H, W) inputs, taking a missing second frame from `frames`."""
 
     def call(network: Any, inputs: Tensor) -> Tensor:
-        return network(inputs[:, 0], (inputs if inputs.shape[1] == 2 else frames)[:, 1], *how)
+        return network(inputs[:, 0], (inputs if inputs.shape[1] == 2 else frames)[:, 1], depth)
 
     return engine.calling(call)
 
@@ -49,6 +51,8 @@ class Problem:
     """The pixels whose flow is to move, (1, H, W)."""
     dice: Dice
     tick: Callable[[float], None] = lambda share: None
+    rewired: bool = False
+    """Whether searches lay a gradient through rounding, `no_grad` and NaNs in the model."""
     steps: int = 0
     """The gradient steps taken so far."""
     blind: bool = False
@@ -65,7 +69,8 @@ class Problem:
 
     def view(self, depth: float | None = None) -> Engine:
         """The engine on this pair; `depth` is as for `FlowModel.forward`."""
-        return on_pair(self.engine, self.pair.frames, depth)
+        view = on_pair(self.engine, self.pair.frames, depth)
+        return view.searching_with(straight_through(view.in_float32().search_pass)) if self.rewired else view
 
     def reference(self, depth: float | None = None) -> Tensor:
         """The clean flow as the search sees it, so that its own rounding does not count as a shift."""
@@ -88,6 +93,16 @@ class Problem:
         found = search(self.view(depth), self.clean, self.threat, objective, counted, steps=steps, **options)
         self.blind = (fresh or self.blind) and bool(found.blind)
         return found
+
+    def completed(self, changed: Tensor) -> Tensor:
+        """What an attack returned, held to the threat, with the frame that stays: (1, 2, 3, H, W)."""
+        if changed.shape != self.clean.shape or not changed.isfinite().all():
+            raise InputError(f"a flow attack must return finite frames shaped {tuple(self.clean.shape)}")
+        changed = changed.detach()
+        if not self.threat.permits(self.clean, changed):
+            changed = self.threat.confine(self.clean, changed)
+        changed = self.threat.snap(self.clean, changed)
+        return torch.cat([changed, self.pair.frames[:, changed.shape[1] :]], dim=1)
 
 
 @dataclass

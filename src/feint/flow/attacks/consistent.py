@@ -31,7 +31,7 @@ class Consistency(Objective):
 
 @dataclass
 class UntilSpent(StepRule):
-    """Sign steps without a projection. The one that passes the budget is scaled back to it, and is the last."""
+    """Sign steps without a projection. The one that passes the budget is scaled back and is the last."""
 
     size: float
     reached: Tensor | None = None

@@ -29,7 +29,7 @@ MODELS = {
     "vcn": "VCN, as ptlflow:vcn",
     "liteflownet": "LiteFlowNet, as ptlflow:liteflownet",
     "ppac": "The PPAC refiner (--weights) on ptlflow's hd3_ctxt; option: checkpoint",
-    "lucas_kanade": "Coarse-to-fine Lucas-Kanade, which needs no weights; options: iterations, window, damping",
+    "lucas_kanade": "A Lucas-Kanade pyramid, which needs no weights; options: iterations, window, damping",
     "ptlflow:": "Any model of ptlflow (the ptlflow extra); options: checkpoint, and the model's own",
 }
 UNTRAINED = "none"

@@ -47,4 +47,5 @@ class LucasKanade(nn.Module):
         reach = self.window // 2
         values = F.pad(values, [reach] * 4, mode="replicate")
         box = values.new_full((values.shape[1], 1, 1, 2 * reach + 1), 1 / (2 * reach + 1))
-        return F.conv2d(F.conv2d(values, box, groups=len(box)), box.mT, groups=len(box)).float()
+        with torch.autocast(values.device.type, enabled=False):  # the equations are too close to singular
+            return F.conv2d(F.conv2d(values, box, groups=len(box)), box.mT, groups=len(box))

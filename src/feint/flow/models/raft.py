@@ -86,8 +86,8 @@ class Raft(FlowModel):
 def _signed(frames: Tensor) -> Tensor:
     if frames.shape[2] * frames.shape[3] > MAX_PIXELS:
         raise InputError(
-            f"frames of {frames.shape[3]} x {frames.shape[2]} are over RAFT's limit of {MAX_PIXELS:,} pixels; "
-            "let it work on smaller ones with --size HEIGHTxWIDTH"
+            f"{frames.shape[3]} x {frames.shape[2]} is over RAFT's limit of {MAX_PIXELS:,} pixels; "
+            "let it work on smaller frames with --size HEIGHTxWIDTH"
         )
     return 2 * frames - 1
 
