@@ -13,6 +13,7 @@ from feint.core.parts import Settings
 from feint.core.specs import IMAGENET, ModelSpec
 from feint.core.weights import load_weights, read_weights
 
+# Their sizes are in `fan`, which takes seconds to import.
 _FANS = (
     "tiny_12_p16_224",
     "small_12_p16_224",

@@ -60,7 +60,7 @@ class _Estimate(torch.autograd.Function):
         return engine.exact(images.detach())
 
     @staticmethod
-    def backward(context: Any, weights: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, weights: Tensor) -> tuple[Tensor, None, None]:
         gradients = []
         for image, weight in zip(context.images, weights, strict=True):
             # Seeded by the point, so that the probes owe nothing to the rest of the batch.
@@ -144,7 +144,7 @@ class _SoftSlope(torch.autograd.Function):
         return inputs.relu()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient * context.slope, None
 
 

@@ -88,8 +88,8 @@ class Classifier(nn.Module):
         )
         if scores.ndim != 2 or scores.shape[1] < 2:
             raise InputError(
-                f"a classifier must return a score for each of two or more classes, shaped (batch, classes), not "
-                f"{tuple(scores.shape)}; for a single logit z, return torch.cat([torch.zeros_like(z), z], dim=1)"
+                "a classifier must return scores shaped (batch, classes), for two or more classes, not "
+                f"{tuple(scores.shape)}; for a single logit z, return torch.cat([0 * z, z], dim=1)"
             )
         return scores
 
@@ -110,9 +110,10 @@ class Classifier(nn.Module):
 
     def streamline(self) -> None:
         """In timm's ViT only the class token reaches the head, so the last MLP can skip the others."""
+        module: Any
         for module in self.modules():
             if type(module).__module__ == "timm.models.vision_transformer" and _reads_class_token(module):
-                module.blocks[-1] = _ClassTokenBlock(module.blocks[-1])  # type: ignore[index, operator]
+                module.blocks[-1] = _ClassTokenBlock(module.blocks[-1])
 
 
 def _reads_class_token(vit: Any) -> bool:

@@ -127,7 +127,8 @@ def _unpack(item: Any) -> tuple[Any, Any]:
         if image is None:
             raise InputError(f"an example needs an 'image' entry, but has {list(item)}")
         return image, item.get("label", item.get("labels"))
-    return (*item, None)[:2] if isinstance(item, tuple | list) else (item, None)
+    image, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
+    return image, label
 
 
 def as_batch(images: Any) -> Tensor:

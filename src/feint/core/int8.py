@@ -34,7 +34,7 @@ class _Linear(torch.autograd.Function):
         return F.linear(inputs, weight, bias)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, row_steps = _quantized(gradient.reshape(-1, gradient.shape[-1]))
         columns, column_steps = context.columns
         product = torch._int_mm(rows, columns.T).bfloat16().mul_(row_steps).mul_(column_steps.T)

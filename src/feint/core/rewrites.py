@@ -89,29 +89,30 @@ def _convolution(images: Tensor, weight: Tensor, *args: Any, **options: Any) -> 
     For patches that do not overlap, that is one matrix product. For a stem it fills the vector lanes that
     three colours leave empty, which the backward pass needs most.
     """
-    size, (_, channels, height, width) = weight.shape[2], images.shape if images.ndim == 4 else (0,) * 4
-    if len(args) == 5 and channels and args[3:] == ((1, 1), 1) and weight.shape[3] == size:
-        bias, stride, padding = args[:3]
-        if size >= 4 and (stride, padding) == ((size, size), (0, 0)):
-            patches = images.to(weight.dtype)[..., : height // size * size, : width // size * size]
-            patches = patches.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 1, 3, 5)
-            return F.linear(patches.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
-        if (
-            channels <= 3
-            and stride == (2, 2)
-            and isinstance(padding, tuple)
-            and images.is_cpu
-            and images.requires_grad
-        ):
-            rows, columns = (
-                (side + 2 * pad - size) // 2 + (size + 1) // 2
-                for side, pad in zip((height, width), padding, strict=True)
-            )
-            margins = padding[1], 2 * columns - width - padding[1], padding[0], 2 * rows - height - padding[0]
-            blocks = F.pixel_unshuffle(F.pad(images.to(weight.dtype), margins), 2)
-            kernel = F.pixel_unshuffle(F.pad(weight, (0, size % 2) * 2).contiguous(), 2)
-            return F.conv2d(blocks, kernel.contiguous(memory_format=torch.channels_last), bias)
-    return F.conv2d(images, weight, *args, **options)
+    size = weight.shape[2]
+    if images.ndim != 4 or args[3:] != ((1, 1), 1) or weight.shape[3] != size:
+        return F.conv2d(images, weight, *args, **options)
+    (bias, stride, padding), (channels, height, width) = args[:3], images.shape[1:]
+    if size >= 4 and (stride, padding) == ((size, size), (0, 0)):
+        whole = images.to(weight.dtype)[..., : height // size * size, : width // size * size]
+        patches = whole.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 1, 3, 5)
+        return F.linear(patches.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
+    if channels > 3 or stride != (2, 2) or isinstance(padding, str) or not images.is_cpu:
+        return F.conv2d(images, weight, *args)
+
+    def margins(side: int, pad: int) -> tuple[int, int]:
+        return pad, 2 * ((side + 2 * pad - size) // 2 + (size + 1) // 2) - side - pad
+
+    padded = F.pad(images.to(weight.dtype), (*margins(width, padding[1]), *margins(height, padding[0])))
+    kernel = F.pixel_unshuffle(F.pad(weight, (0, size % 2) * 2), 2)
+    return F.conv2d(F.pixel_unshuffle(padded, 2), kernel.contiguous(memory_format=torch.channels_last), bias)
+
+
+def _flatten(features: Tensor, *args: Any, **options: Any) -> Tensor:
+    """Hands the gradient back in the features' own layout; a mixed pair makes the next operator crawl."""
+    if features.requires_grad and features.ndim == 4 and features.stride(1) == 1:
+        features.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
+    return features.flatten(*args, **options)
 
 
 class FasterOperators(TorchFunctionMode):
@@ -122,6 +123,8 @@ class FasterOperators(TorchFunctionMode):
         self.faster: dict[Any, Callable[..., Tensor]] = {
             F.scaled_dot_product_attention: _attention,
             F.conv2d: _convolution,
+            Tensor.flatten: _flatten,
+            torch.flatten: _flatten,
         }
         if int8:
             self.faster[F.linear] = Int8Linear()

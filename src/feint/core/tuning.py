@@ -17,6 +17,7 @@ from feint.core.precision import Network, build, candidates, full_float32, sound
 
 UNTUNED_BATCH = 16
 CPU_BATCH_BYTES = 160 * 2**20  # activations per thread; larger batches fall out of the cache
+CPU_MEMORY = 2**30
 TRIAL_BYTES = 32 * 2**20  # activations in a timed pass: enough for arithmetic to outweigh overheads
 # Rounding flips ReLUs, so a sound bfloat16 gradient can have a cosine of only 0.8 with float32's.
 MIN_COSINE = 0.7
@@ -165,5 +166,6 @@ def _batch_size(bytes_per_example: int, device: torch.device) -> int:
     if device.type == "cuda":
         room = torch.cuda.mem_get_info(device)[1] // 3
     else:
-        room = CPU_BATCH_BYTES * torch.get_num_threads()
+        # A pass has a fixed cost that a few images do not repay, even if more fall out of the cache.
+        room = max(CPU_BATCH_BYTES * torch.get_num_threads(), min(8 * bytes_per_example, CPU_MEMORY))
     return min(max(room // bytes_per_example, 1), 4096 if device.type == "cuda" else 256)

@@ -88,8 +88,9 @@ class Study(Settings):
         paths = {
             key: self.locate(value) for key, value in model if key != "model" and isinstance(value, Path)
         }
-        fields = {key: value for key, value in model if key != "train"}
-        return ModelSpec.model_construct(**fields | paths | {"model": named, "name": model.label})
+        fields: dict[str, Any] = {key: value for key, value in model if key != "train"}
+        fields.update(paths, model=named, name=model.label)
+        return ModelSpec.model_construct(**fields)
 
     def data_spec(self, data: DataSpec) -> DataSpec:
         if not isinstance(data.path, str | Path):

@@ -14,6 +14,7 @@ from feint.classification.objectives import Loss, Misclassify, without
 from feint.core.batches import PerExample, spread
 from feint.core.dice import Dice
 from feint.core.engine import Engine
+from feint.core.objective import Objective
 from feint.core.parts import Registry
 from feint.core.search import Found, search
 from feint.core.steps import StepRule
@@ -65,7 +66,7 @@ class Problem(PerExample):
     def random_start(self, *labels: object, surface: bool = False) -> Tensor:
         return self.threat.sample(self.clean, self.dice.child("start", *labels), surface=surface)
 
-    def search(self, objective: Misclassify, rule: StepRule, **options: Any) -> Found:
+    def search(self, objective: Objective, rule: StepRule, **options: Any) -> Found:
         """`core.search.search` on this batch."""
         return search(self.engine, self.clean, self.threat, objective, rule, **options)
 

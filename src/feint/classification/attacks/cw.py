@@ -6,16 +6,16 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem
+from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, settle
 from feint.classification.objectives import Misclassify
 from feint.core.batches import l2_norm, spread
 from feint.core.objective import Decision
 from feint.core.parts import Number
-from feint.core.search import Found, search
+from feint.core.search import Found
 from feint.core.steps import Point, StepRule
 
 _INSIDE = 0.999  # keeps black and white pixels where tanh still has a slope
-_SLACK = 0.02  # of the clean margin: without it, low precision calls points on the boundary successes
+_HASTE = 3
 
 
 @dataclass
@@ -25,7 +25,7 @@ class _Penalised(Decision):
     goal: Misclassify
     clean: Tensor
     c: Tensor
-    confidence: Tensor
+    confidence: float
 
     def loss(self, output: Tensor, inputs: Tensor) -> Tensor:
         shortfall = (self.confidence - self.goal.loss(output, inputs)).relu()
@@ -74,8 +74,8 @@ class Cw(ClassifierAttack):
     """Trades distance against the margin, searching for the weight c (Carlini and Wagner 2017).
 
     Unlike the paper, c and the learning rate start from each example's linearised distance to the
-    boundary, which saves the first rounds, and points are kept inside the budget. It stops at the first
-    success there; ``stop_early=false`` goes on to the smallest.
+    boundary, which saves the first rounds. An example stops at its first success inside the budget;
+    ``stop_early=false`` goes on to the smallest change.
     """
 
     norms = ("l2",)
@@ -99,31 +99,34 @@ class Cw(ClassifierAttack):
         # At the optimum, the pull 2 * distance of the first term equals the push c * slope of the second.
         c = torch.full_like(gap, self.c) if self.c else 8 * distance / slope
         rate = torch.full_like(gap, self.step) if self.step else 3 * distance / clean[0].numel() ** 0.5
-        rough = problem.engine.plan == "bf16" and not self.stop_early
-        objective = _Penalised(goal, clean, c, self.confidence + gap * (_SLACK if rough else 0))
 
-        best = Found.at(clean)
-        best.blind = slope <= 1e-12
-        low, high = torch.zeros_like(c), torch.full_like(c, torch.inf)
+        found = Found.at(clean)
+        if self.stop_early:  # a hasty round inside the budget settles most examples in a few steps
+            hasty = _Penalised(goal, clean, c * _HASTE**2, self.confidence)
+            found = problem.search(hasty, _TanhAdam(rate * _HASTE), steps=self.steps)
+        if len(rows := (~found.fooled).nonzero()[:, 0]):
+            free = problem.take(rows).but(threat=problem.threat.take(rows).unbounded(clean))
+            found.put(rows, self._search_c(free, c[rows], rate[rows], problem.threat.eps))
+        found.blind = slope <= 1e-12
+        return found
+
+    def _search_c(self, problem: Problem, c: Tensor, rate: Tensor, eps: float) -> Found:
+        best, nearest = Found.at(problem.clean), torch.full_like(c, torch.inf)
+        low, high = torch.zeros_like(c), nearest.clone()
         for _ in range(self.rounds):
-            rows = (~(best.fooled & self.stop_early)).nonzero()[:, 0]
+            rows = (nearest > 0.95 * eps * self.stop_early).nonzero()[:, 0]
             if not len(rows):
                 break
             some = problem.take(rows)
-            found = search(
-                some.engine,
-                some.clean,
-                some.threat,
-                objective.take(rows),
-                _TanhAdam(rate[rows]),
-                steps=self.steps,
-                keep="closest",
-                stop_early=self.stop_early,
+            objective = _Penalised(some.objective(), some.clean, c[rows], self.confidence)
+            found = some.search(
+                objective, _TanhAdam(rate[rows]), steps=self.steps, keep="closest", stop_early=False
             )
-            closer = l2_norm(found.inputs - some.clean) < l2_norm(best.inputs[rows] - some.clean)
-            better = ~best.fooled[rows] | (found.fooled & closer)
+            distance = l2_norm(found.inputs - some.clean).masked_fill(~found.fooled, torch.inf)
+            better = distance <= nearest[rows]
             best.put(rows[better], found.take(better))
+            nearest[rows[better]] = distance[better]
             high[rows] = torch.where(found.fooled, c[rows], high[rows])
             low[rows] = torch.where(found.fooled, low[rows], c[rows])
-            c.copy_(torch.where(high.isinf(), c * 10, (low + high) / 2))
-        return best
+            c = torch.where(high.isinf(), c * 10, (low + high) / 2)
+        return best if self.confidence else settle(problem, best)
