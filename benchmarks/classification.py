@@ -62,7 +62,7 @@ def robust() -> Rows:
 
 def memory() -> Rows:
     """Peak resident memory of a fresh process that attacks 16 photos in one batch."""
-    setup = f"import feint, resource, torchattacks; from benchmarks.duel import photos; m, x, y = photos({DEIT!r}, 16)"
+    setup = f"from benchmarks.duel import *; import resource, torchattacks; m, x, y = photos({DEIT!r}, 16)"
     calls = {
         "torchattacks": "torchattacks.PGD(m, steps=2)(x, y)",
         "feint": "feint.attack(m, x, y, 'pgd', steps=2, stop_early=False, batch_size=16)",

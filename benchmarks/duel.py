@@ -44,7 +44,8 @@ def duel(
         if ours.get("norm") != "l2" and ours["attack"] != "min-norm":
             return f"{int((stood & right).sum())}"
         sizes = (attacked - images).flatten(1).norm(p=2 if ours["norm"] == "l2" else torch.inf, dim=1).cpu()
-        return f"{int((stood & right).sum())}, median change {sizes.masked_fill(stood, torch.inf)[right].median():.3g}"
+        median = sizes.masked_fill(stood, torch.inf)[right].median()
+        return f"{int((stood & right).sum())}, median change {median:.3g}"
 
     def theirs(run: Run) -> tuple[Tensor, Tensor]:
         parts = zip(images.split(batch or len(images)), labels.split(batch or len(images)), strict=True)

@@ -26,9 +26,15 @@ def published(name: str, shared: Path = SHARED) -> Case:
     kind = name.partition("_")[0]
     channels, features = (3, 2048) if kind == "cifar" else (1, 1568)
     network = nn.Sequential(
-        nn.Conv2d(channels, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU(),
-        nn.Flatten(), nn.Linear(features, 100), nn.ReLU(), nn.Linear(100, 10),
-    )  # fmt: skip
+        nn.Conv2d(channels, 16, 4, 2, 1),
+        nn.ReLU(),
+        nn.Conv2d(16, 32, 4, 2, 1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(features, 100),
+        nn.ReLU(),
+        nn.Linear(100, 10),
+    )
     network.load_state_dict(load_file(shared / "data/robust" / f"{kind}_cnn_a_adv.safetensors"))
     model = feint.load_model(network, normalize=CIFAR_STATISTICS if kind == "cifar" else False)
     return model.eval().requires_grad_(False), *_stored(name if "_" in name else f"{name}_sdp200", shared)
@@ -36,16 +42,31 @@ def published(name: str, shared: Path = SHARED) -> Case:
 
 def pooled_digits() -> nn.Module:
     return nn.Sequential(
-        nn.Conv2d(1, 12, 5, 2, 2), nn.LeakyReLU(), nn.Conv2d(12, 16, 3, 1, 1), nn.LeakyReLU(), nn.MaxPool2d(2),
-        nn.Flatten(), nn.Linear(784, 48), nn.LeakyReLU(), nn.Linear(48, 10),
-    )  # fmt: skip
+        nn.Conv2d(1, 12, 5, 2, 2),
+        nn.LeakyReLU(),
+        nn.Conv2d(12, 16, 3, 1, 1),
+        nn.LeakyReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Linear(784, 48),
+        nn.LeakyReLU(),
+        nn.Linear(48, 10),
+    )
 
 
 def smooth_photos() -> nn.Module:
     return nn.Sequential(
-        nn.Conv2d(3, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.SiLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.BatchNorm2d(32),
-        nn.SiLU(), nn.Conv2d(32, 32, 3, 2, 1), nn.SiLU(), nn.Flatten(), nn.Linear(512, 10),
-    )  # fmt: skip
+        nn.Conv2d(3, 16, 3, 2, 1),
+        nn.BatchNorm2d(16),
+        nn.SiLU(),
+        nn.Conv2d(16, 32, 3, 2, 1),
+        nn.BatchNorm2d(32),
+        nn.SiLU(),
+        nn.Conv2d(32, 32, 3, 2, 1),
+        nn.SiLU(),
+        nn.Flatten(),
+        nn.Linear(512, 10),
+    )
 
 
 def dense_digits() -> nn.Module:
@@ -55,7 +76,7 @@ def dense_digits() -> nn.Module:
 
 
 def trained(architecture: str, eps: float) -> Case:
-    """One of the networks above, trained against PGD at `eps` and kept for later runs, with 200 test images."""
+    """One of the networks above, trained against PGD at `eps` (once), with 200 test images."""
     model, out = f"{__name__}:{architecture}", TRAINED / f"{architecture}-{eps:.4f}"
     if architecture.endswith("digits"):
         data, recipe = SHARED / "data/robust/mnist_test500.safetensors", {"epochs": 40, "augment": "crop"}

@@ -12,7 +12,7 @@ from feint import tasks, training
 from feint.classification.attacks import ATTACKS
 from feint.classification.sources import UNLABELLED, checked_labels
 from feint.classification.verdicts import Batch
-from feint.core.borrow import borrow, choose_device
+from feint.core.borrow import borrow, choose_device, home_of
 from feint.core.dice import Dice, seeded
 from feint.core.engine import Engine
 from feint.core.errors import Inconclusive, InputError
@@ -77,7 +77,7 @@ def attack(
 
     with seeded(study.seed), torch.inference_mode(False), torch.no_grad():
         classifier = tasks.load(training.trained_spec(ModelSpec.parse(spec)), task="classification")[1]
-        home = next(classifier.parameters(), images).device
+        home = home_of(classifier)
         device = choose_device(study.device or str(images.device if home.type == "cpu" else home))
         clean = checked_pixels(images).to(device, copy=True)
         coarse = images.dtype == torch.uint8

@@ -206,7 +206,7 @@ def test_a_study_sweeps_compares_and_transfers(cli, photos, summary):
 def test_an_oversized_study_is_refused_before_anything_loads(cli):
     values = list(range(1, 1001))
     Path("study.toml").write_text(
-        f'models = "absent.py:f"\ndata = "x"\nattacks = [{{ name = "pgd", steps = {values}, restarts = {values} }}]'
+        f'models = "a.py:f"\ndata = "x"\nattacks = [{{name = "pgd", steps = {values}, step = {values}}}]'
     )
     assert "1,000,000 jobs" in cli("run", "study.toml", status=2)
 

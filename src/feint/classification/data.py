@@ -14,7 +14,7 @@ from feint.classification.archives import write_archive
 from feint.classification.labels import match_classes
 from feint.classification.models import Classifier
 from feint.classification.sources import UNLABELLED, Images, Photos
-from feint.core.borrow import borrow
+from feint.core.borrow import borrow, home_of
 from feint.core.dice import seeded
 from feint.core.errors import InputError
 from feint.core.files import entries, replacing, safe_name
@@ -39,16 +39,17 @@ class Examples(Data):
     def _try_model(self) -> tuple[int, torch.Size, int]:
         """The channels that the model takes, and the shape and number of outputs of the first image."""
         image = self.images.read([0])[0][0]
-        device = next(self.model.parameters(), torch.empty(0)).device
+        device = home_of(self.model)
         errors = []
         for channels in (1, 3) if self.model.channels == 1 else (3, 1):
             pixels = self.model.pixels(image, channels)
             try:
                 with borrow(self.model, device) as model, torch.no_grad(), seeded("first image"):
                     return channels, pixels.shape, model(pixels[None].to(device)).shape[1]
-            except (RuntimeError, AssertionError) as error:
+            except (RuntimeError, AssertionError, TypeError) as error:
                 errors.append(f"the model fails on an image shaped {tuple(pixels.shape)}: {error}")
-        raise InputError(f"{errors[0]}; if it needs another input size, give --size")
+        elsewhere = ", and if it only runs on the CPU, --device cpu" if device.type != "cpu" else ""
+        raise InputError(f"{errors[0]}; if it needs another input size, give --size{elsewhere}")
 
     def _check_labels(self, labels: Sequence[int]) -> None:
         if (highest := max(labels, default=0)) >= self.outputs:

@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from feint.classification.labels import imagenet_classes, read_classes
-from feint.classification.models import Classifier, Framing
+from feint.classification.models import Classifier, Framing, Statistics
 from feint.core.errors import InputError, import_extra, unknown
 from feint.core.parts import Settings
 from feint.core.specs import IMAGENET, ModelSpec
@@ -60,7 +60,7 @@ def load_classifier(spec: ModelSpec) -> Classifier:
         model = _users(spec)
     if spec.normalize is None and spec.size is None and classes is None:
         return model
-    statistics = (
+    statistics: Statistics | None = (
         None if model.mean is None or model.std is None else (model.mean.tolist(), model.std.tolist())
     )
     framing = model.framing
@@ -109,7 +109,7 @@ def _timm(name: str, spec: ModelSpec, classes: Sequence[str] | None) -> Classifi
         timm.is_model(name) and name in timm.list_pretrained(f"{name}*") + timm.list_models()
     ):
         raise unknown("timm model", name, timm.list_pretrained() + timm.list_models())
-    options = {
+    options: dict[str, object] = {
         "pretrained": spec.weights is None and _pretrained(spec),
         "num_classes": classes and len(classes),
     }

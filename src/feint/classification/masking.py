@@ -113,7 +113,7 @@ def _per_value(problem: Problem, size: float) -> float:
 
 
 def _merit(problem: Problem, engine: Engine) -> tuple[bool, float]:
-    """Whether, on a few images, a step along this engine's gradient beats the opposite one; and by how much."""
+    """Whether a step along this engine's gradient beats the opposite one, and by how much."""
     few = problem.take(slice(TRIAL_IMAGES))
     objective = few.objective()
     try:

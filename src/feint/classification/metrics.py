@@ -1,4 +1,4 @@
-"""The measures of a classifier under attack. In a record, `clean` and `robust` are the share answered rightly."""
+"""A classifier's measures. A record's `clean` and `robust` are the share of passes answered rightly."""
 
 from collections.abc import Sequence
 
@@ -67,7 +67,7 @@ def caveats(records: Sequence[Record]) -> list[str]:
     clean, chance = rate(sum(record["clean"] for record in records), len(records)), 1 / records[0]["classes"]
     if clean.value <= chance + min(0.1, max(chance / 2, 0.03)):
         warnings.append(
-            f"Clean accuracy is {clean.value:.1%}, near chance ({chance:.1%}): the labels or the preprocessing "
+            f"Clean accuracy is {clean.value:.1%}, near chance ({chance:.1%}): labels or preprocessing "
             "(--normalize, --classes, --size) are probably wrong."
         )
     return warnings

@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from feint.core.borrow import home_of
 from feint.core.errors import InputError
 from feint.core.images import to_tensor
 
@@ -68,7 +69,7 @@ class Classifier(nn.Module):
         super().__init__()
         self.network, self.framing, self.classes = network, framing, classes
         self.defence: Callable[[Tensor], Tensor] | None = None
-        device = next(self.parameters(), torch.empty(0)).device
+        device = home_of(self)
         for name, values in zip(("mean", "std"), statistics or (None, None), strict=True):
             tensor = None if values is None else torch.tensor(values, device=device).view(1, -1, 1, 1)
             self.register_buffer(name, tensor)

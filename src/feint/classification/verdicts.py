@@ -65,8 +65,8 @@ class Batch:
             self.answers = predictions(self.known["scores"])[:, None]
         if engine.random:
             self.notes.append(
-                f"The model is random: gradients were averaged over draws (EOT), and each image is scored by its "
-                f"mean over {FRESH_PASSES} fresh passes."
+                "The model is random: gradients were averaged over draws (EOT), and each image is "
+                f"scored by its mean over {FRESH_PASSES} fresh passes."
             )
             self.answers = self.answer(clean)
         self.labels = torch.where(labels == UNLABELLED, self.answers.mode().values, labels)

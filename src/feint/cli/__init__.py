@@ -1,4 +1,4 @@
-"""The command line. It parses, calls the Python interface and prints; torch loads only once a command runs."""
+"""The command line. It parses, calls the Python interface and prints; torch loads only when needed."""
 
 from feint.cli.commands import main
 

@@ -19,6 +19,12 @@ def choose_device(name: str | None = None) -> torch.device:
         raise InputError(f"cannot use device '{name}': {str(error).splitlines()[0]}") from error
 
 
+def home_of(model: object) -> torch.device:
+    """Where a model's weights are."""
+    weights = chain(model.parameters(), model.buffers()) if isinstance(model, nn.Module) else iter(())
+    return next(weights, torch.empty(0)).device
+
+
 @contextmanager
 def borrow(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     """`model` frozen, in eval mode, in float32 and on `device`: itself if it can be, otherwise a copy."""

@@ -101,7 +101,7 @@ class Engine:
     @property
     def plan(self) -> str | None:
         """The precision that the search runs in, once tuned."""
-        return self.shared.tuned and self.shared.tuned.plan
+        return self.shared.tuned.plan if self.shared.tuned else None
 
     @property
     def random(self) -> bool:
@@ -110,7 +110,7 @@ class Engine:
     @property
     def fault(self) -> str | None:
         """Why the model's own gradient is of no use, if tuning found that."""
-        return self.shared.tuned and self.shared.tuned.fault
+        return self.shared.tuned.fault if self.shared.tuned else None
 
     @property
     def network(self) -> Network:

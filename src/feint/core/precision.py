@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from feint.core import int8
+from feint.core.borrow import home_of
 from feint.core.rewrites import FasterOperators, rewrite_layers
 
 Network = Callable[..., Any]
@@ -46,7 +47,7 @@ def build(model: nn.Module, plan: str, exercise: Callable[[Network], Any]) -> Ne
             for weight in module.parameters(recurse=False):
                 if weight.is_floating_point():
                     weight.data = weight.data.to(dtype)
-    device = next(network.parameters(), torch.empty(0)).device.type
+    device = home_of(network).type
     operators = FasterOperators(int8=dtype == torch.bfloat16 and device == "cpu" and int8.pays_off())
 
     def run(*inputs: Any) -> Any:

@@ -108,6 +108,15 @@ def _convolution(images: Tensor, weight: Tensor, *args: Any, **options: Any) -> 
     return F.conv2d(F.pixel_unshuffle(padded, 2), kernel.contiguous(memory_format=torch.channels_last), bias)
 
 
+def _layer_norm(input: Tensor, *args: Any, **options: Any) -> Tensor:
+    """CUDA's autocast would widen the result to float32, only for the next layer to narrow it again."""
+    weight = options.get("weight")
+    if not input.is_cuda or weight is None or weight.dtype != input.dtype:
+        return F.layer_norm(input, *args, **options)
+    with torch.autocast("cuda", enabled=False):
+        return F.layer_norm(input, *args, **options)
+
+
 def _flatten(features: Tensor, *args: Any, **options: Any) -> Tensor:
     """Hands the gradient back in the features' own layout; a mixed pair makes the next operator crawl."""
     if features.requires_grad and features.ndim == 4 and features.stride(1) == 1:
@@ -123,6 +132,7 @@ class FasterOperators(TorchFunctionMode):
         self.faster: dict[Any, Callable[..., Tensor]] = {
             F.scaled_dot_product_attention: _attention,
             F.conv2d: _convolution,
+            F.layer_norm: _layer_norm,
             Tensor.flatten: _flatten,
             torch.flatten: _flatten,
         }

@@ -204,7 +204,7 @@ class Task(ABC):
     def threats(
         self, attack: Attack, norm: Norm | None, budgets: Sequence[float], quantize: bool = False
     ) -> list[Threat]:
-        """What an attack may do in a run with this norm and these budgets, either of which may be unstated."""
+        """What an attack may do, given the run's norm and budgets; either may be unstated."""
         if attack.name == "none":
             return [Threat(norm or "linf", 0.0, quantize)]
         if attack.eps is not None:
@@ -217,8 +217,9 @@ class Task(ABC):
         if norm not in attack.norms:
             own = attack.norms[0]
             raise InputError(
-                f"attack '{attack.name}' works in {' or '.join(attack.norms)}, not {norm}; use --norm {own}, or "
-                f"give it its own budget, as in {attack.name}:norm={own},eps={self.default_eps.get(own, 0.5):.3g}"
+                f"attack '{attack.name}' works in {' or '.join(attack.norms)}, not {norm}; "
+                f"use --norm {own}, or give it its own budget, as in "
+                f"{attack.name}:norm={own},eps={self.default_eps.get(own, 0.5):.3g}"
             )
         if not budgets and norm not in self.default_eps:
             raise InputError(f"there is no default budget in {norm}; give --eps")

@@ -111,8 +111,12 @@ def run_on_ray(shops: Sequence[Workshop], units: Iterator[Unit]) -> Iterator[Par
         while True:
             waiting.extend((unit, 0) for unit in islice(units, max(len(idle) + 1 - len(waiting), 0)))
             while waiting and idle:
-                (unit, failures), worker = waiting.popleft(), idle.pop()
-                busy[worker.run.remote(unit, shops[unit.jobs[0].study].precisions)] = worker, unit, failures
+                (given, failures), worker = waiting.popleft(), idle.pop()
+                busy[worker.run.remote(given, shops[given.jobs[0].study].precisions)] = (
+                    worker,
+                    given,
+                    failures,
+                )
             if not waiting and not any(unit for _, unit, _ in busy.values()):
                 return
             (finished,), _ = ray.wait(list(busy))

@@ -29,7 +29,12 @@ def summarise(studies: Sequence[Results], complete: bool, command: str) -> Summa
         worst_case=[result for study in studies for result in study.worst_cases()],
         context=[result for study in studies for result in study.of_role("unaware", "undefended")],
         comparisons=[comparison for study in studies for comparison in study.comparisons()],
-        measures={name: metric for study in studies for name, metric in study.task.metrics.items()},
+        measures={
+            name: metric
+            for study in studies
+            for name, metric in study.task.metrics.items()
+            if any(name in each.result.metrics for each in study.finished.values())
+        },
         title=first.study.title,
         command=command,
         seed=first.study.seed,

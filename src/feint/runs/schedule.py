@@ -17,7 +17,7 @@ ILLUSTRATED_EXAMPLES = 4
 
 
 def sample(shop: Workshop, job: Job) -> list[int]:
-    """The positions that a job covers. Samples of different sizes are nested, and the same for every model."""
+    """The positions that a job covers. Samples of different sizes are nested."""
     data = shop.data(job.source.model, job.data)
     positions = set(range(len(data.ids)))
     for model in {job.source.model, job.victim.model}:
@@ -25,7 +25,8 @@ def sample(shop: Workshop, job: Job) -> list[int]:
             positions &= set(unseen)
     if not positions:
         raise InputError(
-            f"{job.victim.model} was trained on every example of {job.data}; give other data, or --split to score them anyway"
+            f"{job.victim.model} was trained on every example of {job.data}; "
+            "give other data, or --split to score them anyway"
         )
     if job.limit is None:
         return sorted(positions)

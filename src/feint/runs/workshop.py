@@ -10,7 +10,7 @@ from pathlib import Path
 from torch import nn
 
 from feint import tasks, training
-from feint.core.borrow import borrow, choose_device
+from feint.core.borrow import borrow, choose_device, home_of
 from feint.core.dice import seeded
 from feint.core.engine import Engine
 from feint.core.errors import Inconclusive, InputError
@@ -52,7 +52,10 @@ class Workshop(ExitStack):
     def __init__(self, study: Study, out: Path | None) -> None:
         super().__init__()
         self.study, self.out = study, out
-        self.device = choose_device(study.device)
+        # A model handed over from Python stays where it is: it may hold tensors that `to` does not move.
+        own = [model.model for model in study.models if not isinstance(model.model, str | Path)]
+        stays = own and not (study.workers or study.ray)
+        self.device = choose_device(study.device or (str(home_of(own[0])) if stays else None))
         self.specs = {model.label: study.model_spec(model) for model in study.models}
         self.data_specs = {data.label: study.data_spec(data) for data in study.data}
         self.precisions: dict[str, str] = {}

@@ -100,6 +100,7 @@ class _Race:
             batch.engine = batch.engine.in_float32()
         if plan.softness:
             batch = softened(batch, plan.softness)
+        start: Tensor | None
         if plan.start == "corner":
             start, rule = batch.random_start(number, surface=True), Momentum(cosine(2 * eps, eps / 50), 0.6)
         else:

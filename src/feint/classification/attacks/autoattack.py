@@ -16,7 +16,7 @@ class AutoAttack(ClassifierAttack):
 
     def run(self, problem: Problem) -> Found:
         early = {"stop_early": self.stop_early}
-        stages: list[ClassifierAttack] = [Apgd(**early)]
+        stages: list[Apgd | Fab | Square] = [Apgd(**early)]
         if problem.engine.random:
             stages.append(Apgd(loss="dlr", **early))
         else:

@@ -19,7 +19,7 @@ Window = tuple[slice, slice, slice, slice]
 
 @ATTACKS.add
 class Square(ClassifierAttack):
-    """Tries random square patches and keeps those that help; needs no gradient (Andriushchenko et al. 2020)."""
+    """Tries random squares and keeps those that help; needs no gradient (Andriushchenko et al. 2020)."""
 
     queries: PositiveInt = 5000
     share: Number = Field(0.8, gt=0, le=1)
