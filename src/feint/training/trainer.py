@@ -12,6 +12,7 @@ from feint.core.dice import derive_seed, seeded
 from feint.core.engine import Engine
 from feint.core.errors import Inconclusive, InputError
 from feint.core.lesson import Batch, Lesson
+from feint.core.precision import candidates
 from feint.core.stats import Estimate
 from feint.core.task import Cohort, Record
 from feint.core.tuning import out_of_memory
@@ -40,6 +41,9 @@ class Trainer:
 
         state = team.from_leader(lambda: read_state(folder))
         precision = state[1].precision if state else recipe.precision
+        if precision == "auto" and team.device.type == "cuda":
+            # A timed trial there measures Python's launches, which replay removes. Agreement still counts.
+            precision = candidates(team.device)[0]
         # The engine is tuned on the starting weights even when resuming, so that it decides as it did then.
         self.engine = Engine(lesson.task.network(lesson.model), precision)
         first = self._cohort(course.batches(0)[0][team.rank :: team.size].tolist(), "rehearsal")
