@@ -77,7 +77,9 @@ class Fgsm(_Gradient):
     """One step of the whole budget (Goodfellow et al. 2015, arXiv:1412.6572)."""
 
     def run(self, problem: Problem) -> Tensor:
-        return problem.search(self.objective(problem), Steepest(constant(problem.whole_step)), steps=1).inputs
+        # Under mean L1 the projection shares the budget among the values that have a gradient.
+        size = 1 if problem.threat.norm == "mean-l1" else problem.threat.eps
+        return problem.search(self.objective(problem), Steepest(constant(size)), steps=1).inputs
 
 
 @ATTACKS.add
