@@ -1,5 +1,6 @@
 """Side-by-side timing, shared by the benchmarks."""
 
+import json
 import os
 import sys
 import time
@@ -10,6 +11,7 @@ from typing import TypeVar
 from tabulate import tabulate
 
 T = TypeVar("T")
+LOG_VARIABLE = "FEINT_BENCHMARK_LOG"
 SHARED = Path(os.environ.get("FEINT_SHARED", "../shared"))
 
 
@@ -25,6 +27,9 @@ def timed(run: Callable[[], T], repeats: int = 1) -> tuple[float, T]:
 
 def show(rows: Sequence[dict[str, object]]) -> None:
     print(tabulate(rows, headers="keys", tablefmt="github", floatfmt=".3g"), flush=True)
+    if LOG_VARIABLE in os.environ:
+        with Path(os.environ[LOG_VARIABLE]).open("a") as log:
+            log.writelines(json.dumps(row, default=str) + "\n" for row in rows)
 
 
 def run_sections(*sections: Callable[[], Iterable[dict[str, object]]]) -> None:

@@ -21,6 +21,7 @@ from feint.core.steps import StepRule
 from feint.core.task import Attack
 from feint.core.threat import Threat
 
+NEAR_MISS = 0.07  # the margin left, as a share of the margin closed
 LOG_FLOOR = -85.0  # the logarithm that stands for a probability of zero
 
 
@@ -109,6 +110,23 @@ def cascade(problem: Problem, stages: Iterable[Stage]) -> Found:
         kept = later.fooled | problem.engine.random
         found.put(rows[kept], later.take(kept))
         found.blind[rows] = blind
+    return found
+
+
+def with_float32_finish(problem: Problem, stage: Stage) -> Found:
+    """Run `stage`, then again in float32 on its near misses: rounding costs a few percent of the progress."""
+    found = stage(problem)
+    rows = (~found.fooled).nonzero()[:, 0]
+    if problem.engine.plan != "bf16" or problem.engine.random or not len(rows):
+        return found
+    objective = problem.objective().take(rows)
+    first, last = (
+        problem.engine.probe(x[rows], objective, differentiate=False).loss
+        for x in (problem.clean, found.inputs)
+    )
+    if len(rows := rows[-last <= NEAR_MISS * (last - first)]):
+        again = stage(problem.take(rows).but(engine=problem.engine.in_float32()))
+        found.put(rows[again.fooled], again.take(again.fooled))
     return found
 
 

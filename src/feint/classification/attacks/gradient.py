@@ -5,23 +5,31 @@ from typing import Literal
 
 from pydantic import Field, PositiveInt
 
-from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, cascade
+from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, cascade, with_float32_finish
 from feint.classification.objectives import Loss
 from feint.core.parts import Number
 from feint.core.search import Found
 from feint.core.steps import AutoStep, Momentum, Schedule, Steepest, UntilCycle, constant
 
 
+class _Gradient(ClassifierAttack):
+    def run(self, problem: Problem) -> Found:
+        return with_float32_finish(problem, self._run) if self.stop_early else self._run(problem)
+
+    def _run(self, problem: Problem) -> Found:
+        raise NotImplementedError
+
+
 @ATTACKS.add
-class Fgsm(ClassifierAttack):
+class Fgsm(_Gradient):
     """One step of the whole budget (Goodfellow et al. 2015, arXiv:1412.6572)."""
 
-    def run(self, problem: Problem) -> Found:
+    def _run(self, problem: Problem) -> Found:
         rule = Steepest(constant(problem.threat.eps))
         return problem.search(problem.objective("ce"), rule, steps=1, keep="last", stop_early=self.stop_early)
 
 
-class _Iterative(ClassifierAttack):
+class _Iterative(_Gradient):
     steps: PositiveInt = 10
     step: Number | None = Field(None, gt=0)
     """The size of a step; by default a quarter of the budget, or more if there are under 10 steps."""
@@ -46,7 +54,7 @@ class _Iterative(ClassifierAttack):
 class Ifgsm(_Iterative):
     """Small steps from the clean image, also called BIM (Kurakin et al. 2017, arXiv:1607.02533)."""
 
-    def run(self, problem: Problem) -> Found:
+    def _run(self, problem: Problem) -> Found:
         return self._search(problem, self._steepest(problem))
 
 
@@ -57,7 +65,7 @@ class Pgd(_Iterative):
     random_start: bool = True
     restarts: PositiveInt = 1
 
-    def run(self, problem: Problem) -> Found:
+    def _run(self, problem: Problem) -> Found:
         rule = self._steepest(problem)
         restarts = range(self.restarts) if self.random_start else [None]
         return cascade(problem, [partial(self._search, rule=rule, restart=restart) for restart in restarts])
@@ -69,12 +77,12 @@ class Mim(_Iterative):
 
     decay: Number = Field(1.0, ge=0)
 
-    def run(self, problem: Problem) -> Found:
+    def _run(self, problem: Problem) -> Found:
         return self._search(problem, Momentum(self._size(problem), self.decay))
 
 
 @ATTACKS.add
-class Apgd(ClassifierAttack):
+class Apgd(_Gradient):
     """PGD that sets its own step size (Croce and Hein 2020, arXiv:2003.01690)."""
 
     steps: PositiveInt = 100
@@ -84,7 +92,7 @@ class Apgd(ClassifierAttack):
     """How many classes ``targeted`` tries."""
     restarts: PositiveInt = 1
 
-    def run(self, problem: Problem) -> Found:
+    def _run(self, problem: Problem) -> Found:
         ranks = range(problem.rivals(self.rivals).shape[1]) if self.loss == "targeted" else [None]
         runs = [
             partial(self._once, rank=rank, restart=restart)
