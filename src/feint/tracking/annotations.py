@@ -57,6 +57,7 @@ def read_attributes(path: Path) -> dict[str, list[str]]:
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(read_text(path).split("\n"), start=1):
+        line = re.sub(r'"(-?\d+),(\d+)"', r"\1.\2", line)  # a spreadsheet quotes decimal commas
         line = re.sub(r"""["'()\[\]\ufeff]""", "", line).replace("|", ";").replace("\u2212", "-")
         if line := re.sub(r"^[\s,;]+|[\s,;]+$", "", line.partition("#")[0]):
             yield number, line

@@ -110,7 +110,11 @@ class Frame:
         steps = (2 * np.arange(size) + 1) * window.side // (2 * size)
         width, height = self.size
         inside = np.outer(_within(steps + window.top, height), _within(steps + window.left, width))
-        return None if inside.all() else self._tensor(np.repeat(inside * np.uint8(LEVELS), 3).reshape(size, size, 3))
+        return (
+            None
+            if inside.all()
+            else self._tensor(np.repeat(inside * np.uint8(LEVELS), 3).reshape(size, size, 3))
+        )
 
     def crop(self, window: Window, size: int) -> Tensor:
         """The window resized to (1, 3, size, size) and rounded to 8 bits, bit for bit as `cv2.resize` does it.

@@ -43,9 +43,8 @@ class Attacking(Meddler):
     def __init__(self, attack: TrackerAttack, attacker: Attacker, clean: Sequence[Entry] | None) -> None:
         self.attack, self.attacker, self.clean = attack, attacker, clean
         # A second, unattacked copy of the tracker tells the attacker where the target is.
-        self.shadowed = isinstance(attacker.tracker, CropTracker) and (
-            attack.stay or (attack.guided and not clean)
-        )
+        self.stay = attack.stay and isinstance(attacker.tracker, CropTracker)
+        self.shadowed = self.stay or (attack.guided and not clean)
         self.shadow: Any = None
         self.second = replace(attacker, notes={}, dice=attacker.dice.child("target"))
         self.linf = self.squares = 0.0
@@ -62,7 +61,7 @@ class Attacking(Meddler):
             unattacked, self.shadow = protocol.step(self.attacker.tracker, shadow, frame)
             self.attacker.engine.cost.forward += 1
         view = View(self.attacker, frame, index, state, unattacked if isinstance(unattacked, Box) else None)
-        if self.shadowed and self.attack.stay:
+        if self.stay:
             target = View(self.second, frame, index, shadow, view.unattacked)
             if iou(torch.tensor(target.window.box), torch.tensor(view.window.box)) < SAME_VIEW:
                 shown = self._changed(self.attack.perturb, target, shown)

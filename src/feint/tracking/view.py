@@ -12,12 +12,15 @@ from feint.core.dice import Dice
 from feint.core.engine import Engine
 from feint.core.errors import Inconclusive
 from feint.core.objective import Objective
+from feint.core.precision import Network
 from feint.core.search import Found, search
 from feint.core.steps import StepRule
 from feint.core.threat import Threat
 from feint.tracking.boxes import Box
 from feint.tracking.frames import Frame, Window
-from feint.tracking.tracker import CropTracker, Tracker
+from feint.tracking.tracker import Candidates, CropTracker, Tracker
+
+CPU_QUERIES = 10
 
 
 @dataclass
@@ -117,11 +120,7 @@ class View:
 
     def plus(self, changes: Tensor) -> Tensor:
         """`clean` with each of a batch of changes, stretched to fit. They must be within the budget already."""
-        if changes.shape[2:] != self.clean.shape[2:]:
-            changes = changes.contiguous(memory_format=torch.channels_last)
-            changes = F.interpolate(changes, self.clean.shape[2:], mode="nearest-exact")
-        mask = self.threat.mask
-        return (self.clean + changes if mask is None else self.clean.addcmul(changes, mask)).clamp_(0, 1)
+        return _added(self.clean, changes, self.threat.mask)
 
     def carried(self, change: Tensor | None) -> Tensor:
         """Where to start from, given an earlier frame's change if there is one."""
@@ -150,16 +149,38 @@ class View:
         """The box that a `CropTracker` would keep for each of a batch of pixels."""
         return self.tracker.locate(self.state, self.window, self.engine.fast(pixels))
 
-    def peek(self, pixels: Tensor) -> Tensor:
-        """The box that each of a batch of pixels would give, (B, 4) on the CPU. The tracker does not advance."""
-        self.attacker.queries += len(pixels)
+    def peek(self, changes: Tensor) -> Tensor:
+        """The box that each of a batch of changes would give, (B, 4) on the CPU. The tracker does not advance.
+
+        The answers come from the unmodified tracker: low precision would drown a small change's effect.
+        """
+        attacker = self.attacker
+        attacker.queries += len(changes)
         if self.whole:
-            tracker = self.attacker.tracker
-            boxes = [tracker.peek(self.state, tracker.shown(self.applied(each[None]))) for each in pixels]
-            self.attacker.engine.cost.forward += len(pixels)
+            frames = (attacker.tracker.shown(self.applied(self.plus(change[None]))) for change in changes)
+            boxes = [attacker.tracker.peek(self.state, frame) for frame in frames]
+            attacker.engine.cost.forward += len(changes)
         else:
-            boxes = self.locate(pixels)
+            # A change no finer than the crop can be added after the resizing, which is then done once.
+            coarse = changes.shape[-1] < min(self.size, self.clean.shape[-1])
+            crop, mask = self._cropped
+
+            def call(network: Network, batch: Tensor) -> Candidates:
+                return network(
+                    _added(crop, batch, mask) if coarse else self.crop(self.plus(batch)), self.state
+                )
+
+            engine = attacker.engine.calling(call)
+            batches = changes.split(CPU_QUERIES if changes.is_cpu else len(changes))
+            boxes = [
+                box for b in batches for box in self.tracker.locate(self.state, self.window, engine.exact(b))
+            ]
         return torch.tensor(boxes, dtype=torch.float32)
+
+    @cached_property
+    def _cropped(self) -> tuple[Tensor, Tensor | None]:
+        mask = None if self.attacker.on_crop else self.frame.covers(self.window, self.size)
+        return self.frame.crop(self.window, self.size), mask
 
     def applied(self, pixels: Tensor, frame: Frame | None = None) -> Frame:
         """The frame with these pixels in it."""
@@ -171,3 +192,13 @@ class View:
 
 def _resized(pixels: Tensor, size: int) -> Tensor:
     return pixels if pixels.shape[-1] == size else F.interpolate(pixels, size, mode="bilinear")
+
+
+def _added(clean: Tensor, changes: Tensor, mask: Tensor | None) -> Tensor:
+    height, width = clean.shape[2:]
+    if changes.shape[2:] != (height, width):
+        # Across first, on the few coarse rows; repeating whole rows is then a plain copy.
+        wide = F.interpolate(changes, (changes.shape[2], width), mode="nearest-exact").permute(0, 2, 3, 1)
+        rows = (2 * torch.arange(height, device=clean.device) + 1) * changes.shape[2] // (2 * height)
+        changes = wide.contiguous().index_select(1, rows).permute(0, 3, 1, 2)
+    return (clean + changes if mask is None else clean.addcmul(changes, mask)).clamp_(0, 1)

@@ -40,7 +40,9 @@ class Steering(Objective):
     def loss(self, output: Candidates, inputs: Tensor) -> Tensor:
         tracker, state, window = self.view.tracker, self.view.state, self.view.window
         with torch.no_grad():
-            reach, _ = tracker.weigh(state, window, output._replace(scores=torch.full_like(output.scores, 20)))
+            reach, _ = tracker.weigh(
+                state, window, output._replace(scores=torch.full_like(output.scores, 20))
+            )
         # Logits, not the tracker's probabilities, which have no slope where it is confident.
         logits = output.scores + PRIOR_WEIGHT * (reach / reach.amax()).clamp_min(1e-6).log()
         gains = self.gain(tracker.weigh(state, window, output)[1])
@@ -120,7 +122,9 @@ class Auto(TrackerAttack):
         if overlap < CLEAR or view.index < view.notes.get("inflate from", 0):
             return escaped.inputs
         inflated = self._steered(Inflate(view, target), -(-self.steps // 2)).inputs
-        if escape.overlap(*view.locate(inflated)) < min(INFLATE_BIAS * overlap, escape.overlap(view.state.box)):
+        if escape.overlap(*view.locate(inflated)) < min(
+            INFLATE_BIAS * overlap, escape.overlap(view.state.box)
+        ):
             return inflated
         view.notes["inflate from"] = view.index + RETRY_EVERY
         return escaped.inputs

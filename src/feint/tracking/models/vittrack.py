@@ -39,9 +39,7 @@ class VitTrack(GraphTracker):
         return self.normalise(template)
 
     def detect(self, search: Tensor, memory: Tensor) -> Candidates:
-        scores, sizes, offsets = (
-            tokens_of(t.float()) for t in self.graph(memory, self.normalise(search))
-        )
+        scores, sizes, offsets = (tokens_of(t.float()) for t in self.graph(memory, self.normalise(search)))
         return Candidates(
             scores[..., 0], torch.cat([(self.corners + offsets) / GRID, sizes.sigmoid()], dim=2)
         )

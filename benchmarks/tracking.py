@@ -1,0 +1,96 @@
+"""How much each attack takes from VitTrack and NanoTrack on OTB, and the time that it needs.
+
+python -m benchmarks.tracking [strength] [iou] [csa]
+"""
+
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+import feint
+from benchmarks.timing import SHARED, show
+from feint.core.images import SUFFIXES, open_image
+from feint.core.summary import Result
+from feint.tracking.demo import write_clip
+
+OTB = SHARED / "data/otb"
+WEIGHTS = {
+    "vittrack": SHARED / "data/weights/tracking/vittrack.onnx",
+    "nanotrack": SHARED / "data/weights/tracking/nanotrack_v2_head.onnx",
+}
+SEEDS = range(3)
+
+
+def evaluate(model: str, attacks: Sequence[str], seed: int = 0) -> list[Result]:
+    return feint.evaluate(
+        model, OTB, list(attacks), weights=WEIGHTS[model], eps="10/255", seed=seed
+    ).summary.results
+
+
+def row(results: Sequence[Result], attack: str | None = None) -> dict[str, object]:
+    """One attack over some seeds."""
+    first, success = results[0], [result.metrics["success"].value for result in results]
+    return {
+        "model": first.model,
+        "attack": attack or first.attack,
+        "eps": round(first.eps * 255, 1),
+        "RMS": np.mean([result.metrics["rms"].value for result in results]) * 255,
+        "clean": first.metrics["clean_success"].value,
+        "success": ", ".join(f"{value:.3f}" for value in success),
+        "taken off": f"{1 - np.mean(success) / first.metrics['clean_success'].value:.1%}",
+        "seconds": np.mean([result.cost.seconds for result in results]),
+        "gradients": first.cost.backward,
+    }
+
+
+def strength(model: str) -> None:
+    show(
+        [
+            row([result])
+            for result in evaluate(model, ["noise", "rtaa:where=crop", "rtaa", "auto", "auto:eps=4/255"])
+        ]
+    )
+
+
+def against_noise(model: str, attack: str, seeds: Sequence[int], *controls: str) -> None:
+    """An attack beside random signs of the RMS that it reached."""
+    results = [evaluate(model, [attack], seed)[0] for seed in seeds]
+    rms = np.mean([result.metrics["rms"].value for result in results])
+    noises = [f"noise:{options}eps={rms}" for options in ("", *controls)]
+    baselines = zip(*(evaluate(model, noises, seed) for seed in SEEDS), strict=True)
+    show([row(results, attack.partition(":weights")[0]), *map(row, baselines)])
+
+
+def train_generator(folder: Path) -> Path:
+    """Train on clips made from ImageNet photos, so that every OTB sequence is new to the generator."""
+    photos = sorted(path for path in (SHARED / "data/imagenet").rglob("*") if path.suffix.lower() in SUFFIXES)
+    random = np.random.default_rng(0)
+    for index, photo in enumerate(photos):
+        sides = (
+            np.exp(random.uniform(3.4, 4.6)) * np.exp(random.uniform(-0.4, 0.4) * np.array([1, -1]))
+        ).astype(int)
+        scene = open_image(photos[random.integers(len(photos))]).resize((400, 300))
+        write_clip(folder / "clips" / f"clip{index}", scene, open_image(photo).resize(tuple(sides)), 8, index)
+    options = {"weights": WEIGHTS["nanotrack"], "eps": "10/255", "epochs": 3, "holdout": 0.04}
+    return feint.train("nanotrack", folder / "clips", "csa", out=folder / "generator", **options)
+
+
+def main() -> None:
+    parts = sys.argv[1:] or ["strength", "iou", "csa"]
+    for model in WEIGHTS:
+        if "strength" in parts:
+            strength(model)
+        if "iou" in parts:
+            against_noise(model, "iou", SEEDS, "grain=16,")
+    if "csa" in parts:
+        with tempfile.TemporaryDirectory() as folder:
+            generator = train_generator(Path(folder))
+            for model in reversed(WEIGHTS):
+                against_noise(model, f"csa:weights={generator}", [0])  # the generator draws nothing
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+import pytest
+
+import feint
+from tests.tracking.toys import Centroid, Spotter, write_sequence
+
+OPTIONS = {"eps": "10/255", "precision": "fp32"}
+
+
+@pytest.fixture(scope="module")
+def clips(tmp_path_factory):
+    return write_sequence(tmp_path_factory.mktemp("training") / "clip", frames=20, start=(55, 35))
+
+
+def success(model, data, attack, **options):
+    return feint.evaluate(model, data, attack, **OPTIONS, **options).metrics["success"].value
+
+
+def test_a_trained_generator_beats_noise_on_other_clips(clips, otb, tmp_path):
+    run = feint.train(Spotter(), clips, "csa:width=4,levels=2", epochs=12, lr=0.02, out=tmp_path, **OPTIONS)
+    assert success(Spotter(), otb, f"csa:weights={run}") < success(Spotter(), otb, "noise") - 0.15
+
+
+def test_a_generator_can_learn_templates_too(clips, otb, tmp_path):
+    run = feint.train(Spotter(), clips, "csa:mode=both,width=2,levels=2", epochs=1, out=tmp_path, **OPTIONS)
+    assert feint.evaluate(Spotter(), otb, f"csa:weights={run},mode=template").metrics["linf"].value > 0
+
+
+def test_hardening_helps_against_the_attack(clips, otb, tmp_path):
+    model = "tests.tracking.toys:Spotter"
+    run = feint.train(model, clips, "rtaa:steps=1", epochs=10, lr=0.06, out=tmp_path, **OPTIONS)
+    assert success(model, otb, "auto", weights=run) > success(model, otb, "auto") + 0.2
+
+
+@pytest.mark.parametrize(
+    ("model", "file"), [("vittrack", "vittrack.onnx"), ("nanotrack", "nanotrack_v3_head.onnx")]
+)
+def test_a_hardened_graph_tracker_loads_from_its_run(weights, tmp_path, model, file):
+    data = write_sequence(tmp_path / "clip", frames=4)
+    run = feint.train(model, data, "noise", weights=weights / file, epochs=2, out=tmp_path / "run", **OPTIONS)
+    before, after = (
+        feint.load_model(*a, **o).state_dict()
+        for a, o in (([model], {"weights": weights / file}), ([run], {}))
+    )
+    assert 0 < max(float((before[key] - after[key]).abs().max()) for key in before) < 0.01
+
+
+def test_what_cannot_be_trained_is_refused(clips, tmp_path):
+    with pytest.raises(feint.InputError, match="needs gradients"):
+        feint.train(Centroid(), clips, out=tmp_path / "a")
+    with pytest.raises(feint.InputError, match="csa needs a generator"):
+        feint.evaluate(Spotter(), clips, "csa")
