@@ -5,8 +5,6 @@ from collections.abc import Callable
 import foolbox
 import torch
 import torchattacks
-from art.attacks import evasion
-from art.estimators.classification import PyTorchClassifier
 from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
@@ -23,16 +21,19 @@ def _foolbox(model: nn.Module, attack: foolbox.Attack, eps: float | None) -> Run
     return run
 
 
-def _art(model: nn.Module, attack: type, **options: object) -> Run:
+def _art_pgd(model: nn.Module, **options: object) -> Run:
     def run(images: Tensor, labels: Tensor) -> Tensor:
+        from art.attacks.evasion import ProjectedGradientDescent
+        from art.estimators.classification import PyTorchClassifier
+
         classes = model(images[:1]).shape[1]
         wrapped = PyTorchClassifier(
             model, nn.CrossEntropyLoss(), images.shape[1:], classes, clip_values=(0, 1)
         )
-        found = attack(wrapped, batch_size=len(images), **options).generate(
-            images.cpu().numpy(), labels.cpu().numpy()
+        attack = ProjectedGradientDescent(
+            wrapped, batch_size=len(images), num_random_init=1, verbose=False, **options
         )
-        return torch.from_numpy(found).to(images)
+        return torch.from_numpy(attack.generate(images.cpu().numpy(), labels.cpu().numpy())).to(images)
 
     return run
 
@@ -61,15 +62,7 @@ def peers(attack: str, model: nn.Module, eps: float, steps: int = 10) -> dict[st
             return {
                 "torchattacks": torchattacks.PGD(model, eps, step, steps),
                 "foolbox": _foolbox(model, fool.LinfPGD(abs_stepsize=step, steps=steps), eps),
-                "ART": _art(
-                    model,
-                    evasion.ProjectedGradientDescent,
-                    eps=eps,
-                    eps_step=step,
-                    max_iter=steps,
-                    num_random_init=1,
-                    verbose=False,
-                ),
+                "ART": _art_pgd(model, eps=eps, eps_step=step, max_iter=steps),
             }
         case "apgd":
             return {"torchattacks": torchattacks.APGD(model, eps=eps, steps=steps)}

@@ -42,6 +42,7 @@ def flat(tmp_path):
         "My photos, 2024\n\nClass\tnote\tImage\ncat\t\ta b.png\ndog\tx\tcafé.PNG\ncat\t\t3.jpg\n",
         'sep=,\n"a b.png", "cat"\n"café.PNG", "dog"\n".\\3.jpg", "cat"\n',
         "a b.png cat\nCAFÉ.png dog\n3.jpg cat\n",
+        "a b.png,cat\ncafé.PNG,dog\n3.jpg,CAT",
         "id,label\na b,cat\ncafé,dog\n3,cat\n",
     ],
 )

@@ -84,7 +84,8 @@ def open_listed(table: Path, root: Path) -> Photos:
         labels.append(re.sub(r"^(n\d{8}) \d.*|^(\d+)[.,]0{1,2}$", r"\1\2", label))
     if (twice := Counter(files).most_common(1)[0])[1] > 1:
         raise InputError(f"{table} lists '{twice[0]}' {twice[1]} times; keep one row for each image")
-    return Photos(root, files, labels, "csv")
+    spelling = {_loose(label): label for label, _ in reversed(Counter(labels).most_common())}
+    return Photos(root, files, [spelling[_loose(label)] for label in labels], "csv")
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -120,6 +120,8 @@ def search(
             if not len(stay):
                 return found
             if len(stay) < len(fooled):
+                # Those about to fall then share batches, which the engine can skip the gradient for.
+                stay = stay[loss[stay].argsort(descending=True, stable=True)]
                 active, loss, fooled, gradient = active.take(stay), loss[stay], fooled[stay], gradient[stay]
         point = Point(active.inputs, active.clean, active.threat, loss, gradient, fooled, step, steps)
         active.inputs = active.rule.move(point)
