@@ -77,9 +77,7 @@ def test_a_sweep_draws_the_papers_figures(kitti, tmp_path):
     assert captions[0].startswith("Clean") and all(
         any(a in c for c in captions) for a in ("alpha=0", "alpha=10")
     )
-    assert all(
-        len(series["x"]) == 3 for series in figures["TTC error against detection: warping error"]["series"]
-    )
+    assert all(len(series["x"]) == 3 for series in figures["Warping error and TTC error"]["series"])
     assert {"Time to collision", "The change to the first frame"} < figures.keys()
 
 

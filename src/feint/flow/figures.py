@@ -31,7 +31,7 @@ _GALLERIES = {
 
 
 def figures(finished: Sequence[Finished]) -> list[Figure]:
-    attacked = [each for each in finished if each.result.attack != "none"]
+    attacked = [each for each in finished if _is_attack(each)]
     # Of a sweep over alpha or the budget, the paper's two alphas at the largest budget go first.
     ranked = sorted(
         attacked, key=lambda f: (f.result.settings.get("alpha", 0) not in PAPER_ALPHAS, -f.result.eps)
@@ -43,6 +43,10 @@ def figures(finished: Sequence[Finished]) -> list[Figure]:
         *_alpha_curves(attacked),
         *_trade_offs(attacked),
     ]
+
+
+def _is_attack(finished: Finished) -> bool:
+    return finished.result.attack.partition(":")[0] != "none"
 
 
 def _name(finished: Finished, among: Sequence[Finished]) -> str:
@@ -75,12 +79,12 @@ def _galleries(shown: Sequence[Finished]) -> Iterator[Gallery]:
         for pair, results in list(by_pair.items())[:SHOWN_PAIRS]:
             pictures = [results[0][1][CLEAN[kind]]]
             for each, own in results:
-                if each.result.attack != "none":
+                if _is_attack(each):
                     picture = own[CLEAN[kind] + 1]
                     words = ", ".join(filter(None, (_name(each, shown), picture.caption)))
                     pictures.append(Picture(image=picture.image, caption=words))
             strips.append(Strip(title=pair, pictures=pictures))
-        if strips and (kind != "change" or shown[0].result.attack != "none"):
+        if strips and (kind != "change" or _is_attack(shown[0])):
             yield Gallery(title=title, caption=caption, strips=strips, wide=True)
 
 
@@ -143,7 +147,7 @@ def _trade_offs(attacked: Sequence[Finished]) -> Iterator[Lines]:
             y = [0, *(each["ttc_error"].value for each in metrics)]
             series.append(Series(label=_name(group[0], group[:1]), x=x, y=y))
         yield Lines(
-            title=f"TTC error against detection: {label.lower()}",
+            title=f"{label} and TTC error",
             caption="From the clean pairs through each budget. Up and left is more harm, less noticed.",
             x_label=label,
             y_label="TTC error on the target",

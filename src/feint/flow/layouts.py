@@ -11,6 +11,7 @@ from feint.core.images import SUFFIXES, image_files
 
 KITTI_FRAMES = ("image_2", "colored_0", "image_0")
 SINTEL_PASSES = ("clean", "final", "albedo")
+MIDDLEBURY_FRAMES = {f"frame{number:02d}" for number in range(7, 15)}
 TRUTH_SUFFIXES = {".flo", ".png"}
 
 
@@ -115,7 +116,8 @@ def _middlebury(folder: Path) -> Layout | None:
     for scene in scenes:
         frames, name = by_stem(scene), scene.resolve().name
         # A longer run of frames is a video or a class of photos that happens to have these two names.
-        if not {"frame10", "frame11"} <= frames.keys() or frames.keys() & {"frame1", "frame01", "frame15"}:
+        numbered = {stem for stem in frames if re.fullmatch(r"frame\d+", stem)}
+        if not {"frame10", "frame11"} <= numbered <= MIDDLEBURY_FRAMES:
             if frames and not pairs:
                 return None
             continue

@@ -1,7 +1,9 @@
 """Optical flow as a task."""
 
 import copy
+import os
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 from feint.core import video
@@ -16,6 +18,8 @@ from feint.flow.figures import figures
 from feint.flow.layouts import recognise
 from feint.flow.models import MODELS, FlowModel, is_flow_model, load
 from feint.flow.trial import FlowTrial
+
+MOST_ENTRIES = 5000
 
 
 class FlowTask(Task):
@@ -32,7 +36,11 @@ class FlowTask(Task):
         if not isinstance(spec.path, Path | str) or spec.box is not None:
             return False
         path = Path(spec.path)
-        return recognise(path) is not None if path.is_dir() else path.suffix.lower() in video.SUFFIXES
+        if not path.is_dir():
+            return path.suffix.lower() in video.SUFFIXES
+        with os.scandir(path) as listing:  # sorting a huge flat folder of photos would take seconds
+            crowded = any(islice(listing, MOST_ENTRIES, None))
+        return not crowded and recognise(path) is not None
 
     def load_model(self, spec: ModelSpec) -> FlowModel:
         return load(spec)

@@ -1,6 +1,7 @@
 """Flow models by name, and a user's own."""
 
 import inspect
+import pickle
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -53,12 +54,7 @@ class _LucasKanadeOptions(Settings):
 
 def is_flow_model(model: object) -> bool:
     """Whether it is a module that needs two inputs, or one of ptlflow's."""
-    if isinstance(model, Path):
-        from feint.core.onnx import load_onnx
-
-        shapes = load_onnx(model).input_shapes
-        return len(shapes) == 2 and shapes[0] == shapes[1]  # a tracker's template is smaller than its search
-    if not isinstance(model, nn.Module):
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):  # it has no signature
         return False
     arguments = inspect.signature(model.forward).parameters.values()
     needed = sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in arguments)
@@ -167,10 +163,14 @@ def _from_ptlflow(name: str, weights: Path | None, options: Mapping[str, Any]) -
             raise InputError(f"{name}: {key}: {error.errors()[0]['msg']}") from error
     network = kind(**options)
     if path := weights or _published(checkpoint, published):
-        tensors = {key.removeprefix("hd3net."): tensor for key, tensor in read_weights(path).items()}
-        load_weights(network, tensors, path)
+        load_weights(network, read_weights(path), path)
         if path.suffix == ".ckpt":  # ptlflow's own also hold settings, such as the size trained at
-            ptlflow.restore_model(network, str(path))
+            try:
+                ptlflow.restore_model(network, str(path))
+            except (pickle.UnpicklingError, KeyError) as error:
+                raise InputError(
+                    f"{path} is no ptlflow checkpoint; save its tensors as a .pth file"
+                ) from error
     return network
 
 
