@@ -64,7 +64,7 @@ def against_noise(model: str, attack: str, seeds: Sequence[int], *controls: str)
     show([row(results, attack.partition(":weights")[0]), *map(row, baselines)])
 
 
-def train_generator(folder: Path) -> Path:
+def train_generator(model: str, folder: Path) -> Path:
     """Train on clips made from ImageNet photos, so that every OTB sequence is new to the generator."""
     photos = sorted(path for path in (SHARED / "data/imagenet").rglob("*") if path.suffix.lower() in SUFFIXES)
     random = np.random.default_rng(0)
@@ -74,8 +74,8 @@ def train_generator(folder: Path) -> Path:
         ).astype(int)
         scene = open_image(photos[random.integers(len(photos))]).resize((400, 300))
         write_clip(folder / "clips" / f"clip{index}", scene, open_image(photo).resize(tuple(sides)), 8, index)
-    options = {"weights": WEIGHTS["nanotrack"], "eps": "10/255", "epochs": 3, "holdout": 0.04}
-    return feint.train("nanotrack", folder / "clips", "csa", out=folder / "generator", **options)
+    options = {"weights": WEIGHTS[model], "eps": "10/255", "epochs": 3, "holdout": 0.04}
+    return feint.train(model, folder / "clips", "csa", out=folder / "generator", **options)
 
 
 def main() -> None:
@@ -84,12 +84,13 @@ def main() -> None:
         if "strength" in parts:
             strength(model)
         if "iou" in parts:
-            against_noise(model, "iou", SEEDS, "grain=16,")
-    if "csa" in parts:
-        with tempfile.TemporaryDirectory() as folder:
-            generator = train_generator(Path(folder))
-            for model in reversed(WEIGHTS):
-                against_noise(model, f"csa:weights={generator}", [0])  # the generator draws nothing
+            against_noise(model, "iou:queries=20", SEEDS, "grain=16,")
+        if "csa" in parts:
+            with tempfile.TemporaryDirectory() as folder:
+                attack = f"csa:weights={train_generator(model, Path(folder))}"
+                against_noise(model, attack, [0])  # the generator draws nothing, so one seed says it all
+                (other,) = WEIGHTS.keys() - {model}
+                show([row(evaluate(other, [attack]), f"csa trained on {model}")])
 
 
 if __name__ == "__main__":

@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from feint.tracking import Box, CropTracker
+from feint.tracking.attacks.iou import RECALL, SIDESTEP, saturated, votes
 from feint.tracking.attacks.rtaa import PseudoLabels
 from feint.tracking.boxes import iou
 from feint.tracking.clips import Clip
 from feint.tracking.frames import Window
+from feint.tracking.tracker import State
 
 CPU = torch.device("cpu")
 
@@ -75,25 +77,48 @@ def rtaa(tracker: CropTracker, clip: Clip, eps: float) -> list[Box]:
     return boxes
 
 
-def iou_attack(tracker: CropTracker, clip: Clip, eps: float, queries: int) -> tuple[list[Box], int]:
-    """The boxes, and the queries used."""
-    frames, random = clip.frames(CPU), np.random.default_rng(0)
-    boxes, reach, used = [clip.box(0)], eps * 255, 0
-    state, carried = tracker.start(next(frames), boxes[0]), np.float32(0)
+def _peek(tracker: CropTracker, state: State, window: Window, image: np.ndarray) -> Tensor:
+    left, top, side = window[:3]
+    edge = max(0, -left, -top, left + side - image.shape[1], top + side - image.shape[0])
+    image = image.clip(0, 255).astype(np.uint8)
+    image = cv2.copyMakeBorder(image, edge, edge, edge, edge, cv2.BORDER_CONSTANT, value=window.fill)
+    crop = cv2.resize(image[top + edge :][:side, left + edge :][:, :side], (tracker.search_size,) * 2)
+    found = tracker(torch.from_numpy(crop).permute(2, 0, 1)[None].contiguous() / 255, state)
+    return torch.tensor(tracker.locate(state, window, found)[0])
+
+
+def iou_pooled(tracker: CropTracker, clip: Clip, eps: float, queries: int, clean_track: list[Box]) -> int:
+    """feint's pooled variant, with its coarse noise. Returns the queries used."""
+    frames = clip.frames(CPU)
+    state, direction = tracker.start(next(frames), clip.box(0)), torch.zeros(16, 16, 3)
+
+    def peek(change: Tensor) -> Tensor:
+        scale = window.side / 16
+        placed = np.array(
+            [[scale, 0, window.left + (scale - 1) / 2], [0, scale, window.top + (scale - 1) / 2]]
+        )
+        noise = cv2.warpAffine(change.numpy() * eps * 255, placed, frame.size, flags=cv2.INTER_NEAREST)
+        return _peek(tracker, state, window, frame.pixels + noise)
+
+    for frame, target in zip(frames, clean_track[1:], strict=True):
+        window, moves = tracker.search_window(state, frame), torch.randn(queries // 2, 16, 16, 3).sign()
+        boxes = torch.stack([peek(saturated(direction).lerp(move, SIDESTEP)) for move in (*moves, *-moves)])
+        direction = RECALL * direction + torch.tensordot(votes(torch.tensor(target), boxes), moves, 1)
+        state = replace(state, box=Box(*peek(saturated(direction)).tolist()))
+    return queries * (len(clean_track) - 1)
+
+
+def iou_walk(tracker: CropTracker, clip: Clip, queries: int) -> int:
+    """The paper's unbounded walk, with noise on every pixel of the frame. Returns the queries used."""
+    frames, random, used = clip.frames(CPU), np.random.default_rng(0), 0
+    state, carried = tracker.start(next(frames), clip.box(0)), np.float32(0)
 
     def peek(change: np.ndarray) -> Tensor:
         nonlocal used
         used += 1
-        left, top, side = window[:3]
-        image = (clean + change).clip(0, 255).astype(np.uint8)
-        edge = max(0, -left, -top, left + side - image.shape[1], top + side - image.shape[0])
-        image = cv2.copyMakeBorder(image, edge, edge, edge, edge, cv2.BORDER_CONSTANT, value=window.fill)
-        crop = cv2.resize(image[top + edge :][:side, left + edge :][:, :side], (tracker.search_size,) * 2)
-        found = tracker(torch.from_numpy(crop).permute(2, 0, 1)[None].contiguous() / 255, state)
-        return torch.tensor(tracker.locate(state, window, found)[0])
+        return _peek(tracker, state, window, frame.pixels + change)
 
     def tried(change: np.ndarray) -> tuple[float, np.ndarray]:
-        change = change.clip(-reach, reach)
         box = peek(change)
         return float(0.9 * iou(first, box) + 0.1 * iou(torch.tensor(state.box), box)), change
 
@@ -103,17 +128,13 @@ def iou_attack(tracker: CropTracker, clip: Clip, eps: float, queries: int) -> tu
         return move * (np.linalg.norm(towards) / np.linalg.norm(move))
 
     for frame in frames:
-        clean, window, limit = (
-            frame.pixels.astype(np.float32),
-            tracker.search_window(state, frame),
-            used + queries,
-        )
-        heavy = random.integers(-1, 2, clean.shape).astype(np.float32) * 128
+        window, limit = tracker.search_window(state, frame), used + queries
+        heavy = random.integers(-1, 2, frame.pixels.shape).astype(np.float32) * 128
         first, change = peek(np.float32(0)), carried
         if (goal := float(iou(first, peek(heavy)))) < 0.8:
             sideways = forward = 0.05
             best, change = tried(carried / 2 + forward * heavy)
-            while used < limit and best > goal:
+            while used < limit and best > goal and change.std() < 36.9:
                 trials = [
                     tried(change + sideways * sidestep(heavy - change)) for _ in range(min(10, limit - used))
                 ]
@@ -121,12 +142,10 @@ def iou_attack(tracker: CropTracker, clip: Clip, eps: float, queries: int) -> tu
                 best, change = min([*trials, (best, change)], key=lambda trial: trial[0])
                 sideways *= 1 / 0.9 if share < 0.3 else 0.9 if share > 0.7 else 1
                 if share and used < limit:
-                    trial = tried(change + forward * (heavy - change))
+                    score, trial = tried(change + forward * (heavy - change))
                     best, change, forward = (
-                        (*trial, forward * 0.9) if trial[0] <= best else (best, change, forward / 0.9)
+                        (score, trial, forward * 0.9) if score <= best else (best, change, forward / 0.9)
                     )
             carried = change - carried / 2
-        state = replace(state, box=Box(*peek(np.clip(change, -reach, reach)).tolist()))
-        used -= 1  # that was the tracker's own pass
-        boxes.append(tracker.reported(state.box))
-    return boxes, used
+        state = replace(state, box=Box(*_peek(tracker, state, window, frame.pixels + change).tolist()))
+    return used

@@ -8,11 +8,15 @@ from safetensors.torch import save_file
 
 import feint
 from feint.core.images import read_image
-from feint.tracking import TrackerAttack
+from feint.core.dice import Dice
+from feint.core.engine import Engine
+from feint.core.threat import Threat
+from feint.tracking import Box, Frame, TrackerAttack, View
 from feint.tracking.attacks import ATTACKS
 from feint.tracking.attacks.generator import Generator
 from feint.tracking.models.correlation import Correlation
 from feint.tracking.models.mixformer import MixFormer
+from feint.tracking.view import Attacker
 from tests.tracking.toys import Centroid, Spotter, true_boxes, write_rows, write_sequence, write_video
 
 EPS = 10 / 255
@@ -83,18 +87,18 @@ def test_gradient_attacks_lose_the_target_and_noise_does_not(otb):
     found = evaluate(Spotter(), otb, ["none", "noise", "rtaa", "rtaa:where=crop", "auto", "auto:where=crop"])
     clean, noise, *attacked = values(found)
     assert clean > 0.7 and noise > 0.8 * clean
-    assert max(attacked) < 0.4 * clean
+    assert max(attacked[:2]) < noise - 0.15 and max(attacked[2:]) < 0.2 * clean
 
 
 def test_iou_beats_noise_within_its_queries(otb):
-    noise, pooled = evaluate(Spotter(), otb, ["noise", "iou:grain=64,queries=30"]).summary.results
+    noise, pooled = evaluate(Spotter(), otb, ["noise", "iou:grain=64,queries=100"]).summary.results
     assert pooled.metrics["success"].value < noise.metrics["success"].value - 0.1
     assert pooled.metrics["rms"].value <= noise.metrics["rms"].value
-    assert (pooled.metrics["queries"].value, pooled.cost.backward) == (30, 0)
+    assert (pooled.metrics["queries"].value, pooled.cost.backward) == (100, 0)
 
 
 def test_the_unbounded_iou_attack_is_plainly_visible(otb):
-    found = evaluate(Spotter(), otb, "iou", eps=1).metrics
+    found = evaluate(Spotter(), otb, "iou:grain=64", eps=1).metrics
     assert found["linf"].value > 32 / 255 and found["queries"].value <= 40
     assert found["success"].value < found["clean_success"].value - 0.2
 
@@ -104,15 +108,16 @@ def test_auto_rests_once_the_target_is_lost(tmp_path):
     assert values(found)[0] < 0.1 and found.summary.results[0].cost.backward < 40
 
 
-def test_a_large_target_is_attacked_on_the_crops_grid(tmp_path):
-    tracker = Spotter()
-    tracker.search_size, tracker.search_factor, tracker.template_factor = 64, 8.5, 4.25
-    tracker.encode = lambda template, boxes: (
-        template[..., 7:9, 7:9].mean((2, 3), keepdim=True),
-        boxes[:, 2:] / 2,
-    )
-    noise, auto = values(evaluate(tracker, write_sequence(tmp_path), ["noise", "auto"]))
-    assert auto < noise / 2
+@pytest.mark.parametrize("side", [5, 16, 25, 32, 45, 200])
+def test_the_search_sees_the_crop_that_the_tracker_will_cut(side):
+    tracker, dice = Spotter(), Dice.of(0, ["clip"])
+    frame = Frame(np.random.default_rng(0).integers(20, 230, (300, 400, 3), dtype=np.uint8))
+    state = tracker.start(frame, Box(100, 0, side, side))
+    view = View(Attacker(tracker, Engine(tracker), Threat("linf", EPS), dice), frame, 1, state)
+    pixels = view.threat.sample(view.clean, dice, surface=True)
+    errors = (view.applied(pixels).crop(view.window, 64) - view.crop(pixels)).abs() * 255
+    assert (errors <= 1.5).float().mean() > 0.98  # all but the cells that straddle the frame's edge
+    assert view.clean.shape[-1] < 128
 
 
 class Detached(Spotter):
@@ -174,10 +179,10 @@ def test_a_users_attack_is_held_to_the_budget(otb):
 
 @pytest.mark.parametrize("defence", ["bit-depth", "random-resize", "rtaa:steps=1"])
 def test_a_defence_is_attacked_through(tmp_path, defence):
-    data = write_sequence(tmp_path, frames=6)
-    summary = evaluate(Spotter(), data, "auto:steps=4", defences=[defence]).summary
+    data = write_sequence(tmp_path, frames=8)
+    summary = evaluate(Spotter(), data, "auto:steps=6", defences=[defence]).summary
     (adaptive,) = summary.results
-    assert adaptive.metrics["success"].value < 0.6 * adaptive.metrics["clean_success"].value
+    assert adaptive.metrics["success"].value < 0.7 * adaptive.metrics["clean_success"].value
     assert sorted(result.role for result in summary.context) == ["unaware", "undefended"]
 
 

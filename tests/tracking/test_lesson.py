@@ -16,8 +16,10 @@ def success(model, data, attack, **options):
 
 
 def test_a_trained_generator_beats_noise_on_other_clips(clips, otb, tmp_path):
-    run = feint.train(Spotter(), clips, "csa:width=4,levels=2", epochs=12, lr=0.02, out=tmp_path, **OPTIONS)
-    assert success(Spotter(), otb, f"csa:weights={run}") < success(Spotter(), otb, "noise") - 0.15
+    run = feint.train(
+        Spotter(), clips, "csa:width=8,levels=2,where=crop", epochs=12, lr=0.02, out=tmp_path, **OPTIONS
+    )
+    assert success(Spotter(), otb, f"csa:weights={run},where=crop") < success(Spotter(), otb, "noise") - 0.15
 
 
 def test_a_generator_can_learn_templates_too(clips, otb, tmp_path):
@@ -27,7 +29,7 @@ def test_a_generator_can_learn_templates_too(clips, otb, tmp_path):
 
 def test_hardening_helps_against_the_attack(clips, otb, tmp_path):
     model = "tests.tracking.toys:Spotter"
-    run = feint.train(model, clips, "rtaa:steps=1", epochs=10, lr=0.06, out=tmp_path, **OPTIONS)
+    run = feint.train(model, clips, "rtaa:steps=1", epochs=10, lr=0.15, out=tmp_path, **OPTIONS)
     assert success(model, otb, "auto", weights=run) > success(model, otb, "auto") + 0.2
 
 

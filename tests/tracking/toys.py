@@ -33,7 +33,7 @@ class Spotter(CropTracker):
         likeness = -F.avg_pool2d(redness, 16, 4, 6, count_include_pad=False).flatten(1)
         texture = self.filters(search).flatten(2).transpose(1, 2)
         centres = self.cells(256).to(search.device).expand(len(search), -1, -1)
-        sizes = size[:, None] * (0.3 * texture[..., 1:]).exp()
+        sizes = size[:, None] * (0.18 * texture[..., 1:]).exp()
         return Candidates(3 + 35 * likeness + 2.5 * texture[..., 0], torch.cat([centres, sizes], dim=2))
 
 

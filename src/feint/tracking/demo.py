@@ -55,5 +55,5 @@ def sample(folder: Path) -> dict[str, Any]:
         "models": ["correlation"],
         "data": [clips],
         "attacks": ["auto", "noise"],
-        "eps": ["2/255", "10/255"],
+        "eps": ["4/255", "10/255"],
     }

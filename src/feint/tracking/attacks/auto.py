@@ -16,12 +16,12 @@ from feint.tracking.frames import Window
 from feint.tracking.tracker import Candidates
 from feint.tracking.view import View
 
-OPTIMISM = 2  # how much a better box outweighs a likelier one
-PRIOR_WEIGHT = 3  # turns the tracker's own preference for a candidate into a logit
+OPTIMISM = 3  # how much a better box outweighs a likelier one
+PRIOR_WEIGHT = 8  # turns the tracker's own preference for a candidate into a logit
 CONFIDENCE_WEIGHT = 0.05  # a tracker that is sure of nothing stays put, right on the target
 OVERLAP_WEIGHT = 2
 SMALLEST = 0.25
-PROGRESS = 0.3  # the gain that is enough for one frame
+PROGRESS = 0.1  # the gain that is enough for one frame
 CLEAR = 0.05  # an overlap that the success curve no longer sees
 INFLATE_BIAS = 1.5
 RETRY_EVERY = 4
@@ -46,8 +46,9 @@ class Steering(Objective):
         # Logits, not the tracker's probabilities, which have no slope where it is confident.
         logits = output.scores + PRIOR_WEIGHT * (reach / reach.amax()).clamp_min(1e-6).log()
         gains = self.gain(tracker.weigh(state, window, output)[1])
-        expected = (logits.log_softmax(dim=1) + OPTIMISM * gains).logsumexp(dim=1) / OPTIMISM
-        return expected + CONFIDENCE_WEIGHT * F.logsigmoid(logits.amax(dim=1))
+        promise = logits.log_softmax(dim=1) + OPTIMISM * gains
+        confidence = F.logsigmoid(logits.gather(1, promise.argmax(dim=1, keepdim=True)))[:, 0]
+        return promise.logsumexp(dim=1) / OPTIMISM + CONFIDENCE_WEIGHT * confidence
 
     def overlap(self, box: Box) -> float:
         return float(iou(torch.tensor(box), torch.tensor(self.target)))
@@ -70,7 +71,9 @@ class Escape(Steering):
             (box,) = tracker.locate(state, self.view.window, output)
         before, after = self.gain(torch.tensor([state.box, box], dtype=torch.float32)).tolist()
         gone = not _in_sight(self.target, tracker.window(box, tracker.search_factor, state.fill))
-        done = not box.meets(self.target) and (gone or after > before + PROGRESS)
+        done = not box.meets(self.target) and (
+            gone or after > before + PROGRESS or "cornered" in self.view.notes
+        )
         return torch.tensor([done], device=output.scores.device)
 
 
@@ -109,6 +112,7 @@ class Auto(TrackerAttack):
         target = view.unattacked
         assert target is not None
         if not _in_sight(target, view.window):
+            view.notes.pop("cornered", None)
             return None
         if view.engine.fault:
             return Iou().perturb(view)
@@ -119,6 +123,8 @@ class Auto(TrackerAttack):
         if escaped.blind:
             return Iou().perturb(view)
         overlap = escape.overlap(*view.locate(escaped.inputs))
+        if not overlap:
+            view.notes["cornered"] = True  # it can get no farther, so staying off the target will do
         if overlap < CLEAR or view.index < view.notes.get("inflate from", 0):
             return escaped.inputs
         inflated = self._steered(Inflate(view, target), -(-self.steps // 2)).inputs
