@@ -57,7 +57,7 @@ class Batch:
             engine = engine.calling(lambda network, images: _logarithm(network(images)))
             first = _logarithm(first)
         engine.tune(clean, Misclassify(predictions(first).expand(len(clean)), "ce"))
-        self.engine = engine
+        self.engine = engine = engine.in_few_shapes()
         self.classes, self.known = first.shape[1], {}
         self.answers = labels[:, None]
         if clean_pass:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -77,7 +78,10 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options:
     """Attention as plain matrix products: the CPU's fused kernel has a slow backward pass."""
     special = args or options.get("attn_mask") is not None
     special = special or any(options.get(name) for name in ("dropout_p", "is_causal", "enable_gqa"))
-    if special or query.is_cuda or not (query.requires_grad or key.requires_grad):
+    if query.is_cuda:  # cuDNN's kernel is compiled anew for each batch size
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return F.scaled_dot_product_attention(query, key, value, *args, **options)
+    if special or not (query.requires_grad or key.requires_grad):
         return F.scaled_dot_product_attention(query, key, value, *args, **options)
     scale = options.get("scale") or query.shape[-1] ** -0.5
     return ((query * scale) @ key.transpose(-2, -1)).softmax(dim=-1) @ value
