@@ -79,3 +79,9 @@ def test_what_lies_outside_is_not_permitted(norm):
 def test_a_budget_in_grey_levels_is_refused():
     with pytest.raises(InputError, match="did you mean 8/255"):
         Threat("linf", 8)
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("mean-l1", 1e-3), ("mean-l1", 3e-3), ("l2", 0.05), ("l2", 0.3)])
+def test_the_grid_does_not_swallow_an_evenly_spread_change(norm, eps):
+    clean, threat = torch.full((1, 3, 32, 32), 100 / 255), Threat(norm, eps, quantize=True)
+    assert threat.size(threat.project(clean, clean + 0.5) - clean) == pytest.approx(eps, rel=0.01)

@@ -84,18 +84,23 @@ class Threat(PerExample):
         if not self.quantize:
             return inputs
         levels = (inputs - clean) * LEVELS
+        most = int(self.reach * LEVELS + 1e-3)
+        if self.norm == "linf":
+            moves = levels.round_().clamp_(-most, most)
+        else:
+            # The nearest level can overspend, or lose a thinly spread change altogether. So round the
+            # largest fractions up until the change has its size again, and let a dither order the ties.
+            order = torch.arange(levels[0].numel(), device=levels.device).view_as(levels[0])
+            whole = (levels.abs() + 0.001).floor_()
+            fraction = levels.abs() - whole + (order * 40503 % 65536) * (0.01 / 65536)
+            size = (self.size(levels) * (1 + 1e-5)).clamp_max_(self.eps * LEVELS * (1 + ROUNDING))
 
-        def rounded(offset: Tensor | float) -> Tensor:
-            return (levels.abs() + offset).floor_().clamp_max_(int(self.reach * LEVELS + 1e-3))
+            def rounded(cut: Tensor) -> Tensor:
+                return (whole + (fraction > spread(0.02 + cut, levels))).clamp_max_(most)
 
-        offset: Tensor | float = 0.5
-        if self.norm != "linf":
-            # Rounding to the nearest level can overspend; truncating cannot. Go as far as fits.
-            def fits(cut: Tensor) -> Tensor:
-                return self.size(rounded(0.5 - spread(cut, levels))) <= self.eps * LEVELS * (1 + ROUNDING)
-
-            offset = 0.5 - spread(_least(fits, levels.new_full((len(levels),), 0.499), 10), levels)
-        return ((clean * LEVELS).round_() + rounded(offset) * levels.sign()).clamp_(0, LEVELS).div_(LEVELS)
+            cut = _least(lambda cut: self.size(rounded(cut)) <= size, torch.ones_like(size), 18)
+            moves = rounded(cut) * levels.sign()
+        return (clean * LEVELS).round_().add_(moves).clamp_(0, LEVELS).div_(LEVELS)
 
     def sample(self, clean: Tensor, dice: Dice, *, surface: bool = False) -> Tensor:
         """A random confined input: anywhere in the budget, or with `surface` using all of it."""
