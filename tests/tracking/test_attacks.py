@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import save_file
 
 import feint
-from feint.core.images import read_image
 from feint.core.dice import Dice
 from feint.core.engine import Engine
+from feint.core.images import read_image
 from feint.core.threat import Threat
 from feint.tracking import Box, Frame, TrackerAttack, View
 from feint.tracking.attacks import ATTACKS

@@ -14,7 +14,7 @@ GREY, RED = 120, (150, 110, 110)
 
 
 class Spotter(CropTracker):
-    """Finds the template's colour. A random filter, deaf to flat areas, gives an attacker something to use."""
+    """Finds the template's colour. A random filter, deaf to flat areas, is its weak spot."""
 
     template_size, search_size = 16, 64
 

@@ -50,7 +50,7 @@ def read_flags(path: Path) -> np.ndarray:
 
 
 def read_attributes(path: Path) -> dict[str, list[str]]:
-    """Lines of a sequence's name and its attributes, such as ``Car4  IV, SV``. Names come back in lower case."""
+    """Lines of a sequence's name and its attributes, such as ``Car4  IV, SV``. Names are lowered."""
     rows = [re.split(r"[\s,;]+", line) for _, line in _lines(path)]
     return {name.lower().replace(".", "-"): [word.upper() for word in words] for name, *words in rows}
 

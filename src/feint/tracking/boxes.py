@@ -48,7 +48,7 @@ def centres(boxes: Tensor) -> Tensor:
 
 
 def iou(first: Tensor, second: Tensor) -> Tensor:
-    """The overlap of (..., 4) boxes given by their top-left corners, broadcast. An empty box overlaps nothing."""
+    """The overlap of (..., 4) boxes of a frame, broadcast. An empty box overlaps nothing."""
     ends = torch.minimum(first[..., :2] + first[..., 2:], second[..., :2] + second[..., 2:])
     shared = _area(ends - torch.maximum(first[..., :2], second[..., :2]))
     return (shared / (_area(first[..., 2:]) + _area(second[..., 2:]) - shared).clamp_min(1e-12)).clamp_max(1)

@@ -81,7 +81,7 @@ class Clip:
         assert box is not None
         if not box.meets(frame.box) or not 1 <= max(box[2:]) <= MAX_BOX_SCALE * max(frame.size):
             raise InputError(
-                f"sequence {self.name}: the first box ({', '.join(f'{value:g}' for value in box)}) does not fit "
+                f"sequence {self.name}: the box {','.join(f'{value:g}' for value in box)} does not fit "
                 f"the {width} x {height} frame; give left, top, width and height in pixels"
             )
         return frame.size

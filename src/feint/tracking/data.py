@@ -24,7 +24,7 @@ _LASOT_LISTS = {"train": "training_set.txt", "test": "testing_set.txt"}
 
 
 class Clips(Data):
-    """Annotations are checked at once and read again when needed, so memory does not grow with the data set."""
+    """Annotations are checked at once and read again when needed, so memory stays flat."""
 
     def __init__(self, sources: Sequence[Target | Clip], attributes: dict[str, list[str]]) -> None:
         self.sources, self.attributes = sources, attributes

@@ -1,4 +1,4 @@
-"""Video frames, changes to them, and the crops that trackers cut. Only the pixels that a crop needs are read."""
+"""Frames, changes to them, and the crops that trackers cut. A crop reads only the pixels it needs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -106,7 +106,7 @@ class Frame:
         return self._tensor(self._windowed(window, steps, steps))
 
     def covers(self, window: Window, size: int) -> Tensor | None:
-        """Which cells of a `size` by `size` grid over the window lie in the frame, as ones; None if all do."""
+        """Ones where a `size` by `size` grid over the window lies in the frame; None if all of it does."""
         steps = (2 * np.arange(size) + 1) * window.side // (2 * size)
         width, height = self.size
         inside = np.outer(_within(steps + window.top, height), _within(steps + window.left, width))
@@ -117,7 +117,7 @@ class Frame:
         )
 
     def crop(self, window: Window, size: int) -> Tensor:
-        """The window resized to (1, 3, size, size) and rounded to 8 bits, bit for bit as `cv2.resize` does it.
+        """The window as (1, 3, size, size) on the 8-bit grid, bit for bit as `cv2.resize` makes it.
 
         Tracking is chaotic: rounding one pixel in eight the other way sends a tracker down another path.
         """
@@ -152,7 +152,7 @@ class Frame:
 
 @lru_cache(maxsize=256)
 def _bilinear(side: int, size: int) -> tuple[np.ndarray, ...]:
-    """Each output's two source positions and their 11-bit weights; the positions in use; the taps among those."""
+    """Each output's two source positions and 11-bit weights; the positions in use; the taps among those."""
     positions = ((np.arange(size) + 0.5) * (side / size) - 0.5).astype(np.float32)
     before = np.floor(positions)
     weights = np.rint(np.stack([1 - (positions - before), positions - before]) * 2048).astype(np.int32)

@@ -211,7 +211,7 @@ class Hardening(ClipLesson):
 
 
 def tracking_loss(tracker: CropTracker, found: Candidates, truth: Tensor) -> Tensor:
-    """For any head: candidates near the true centre should claim the target and its box, distant ones should not."""
+    """For any head: candidates near the true centre should claim the target's box, and no others."""
     from torchvision.ops import generalized_box_iou_loss
 
     cells = tracker.cells(found.scores.shape[1]).to(truth.device)

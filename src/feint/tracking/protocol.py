@@ -1,4 +1,4 @@
-"""Running a tracker through a clip, in one pass or with VOT's resets, while something meddles with the frames."""
+"""Running a tracker through a clip, in one pass or with VOT's resets, while frames are meddled with."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -66,7 +66,7 @@ def follow(tracker: Tracker, clip: Clip, cohort: Cohort, meddler: Meddler, track
         else:
             frame = meddler.skipped(index, frame)
         began = perf_counter()
-        # A random tracker draws anew here, unseen by the attacker, and alike whenever these frames are replayed.
+        # A random tracker draws anew here, unseen by the attacker, and alike in every replay.
         with seeded(cohort.seed, clip.name, index):
             if state is not None:
                 entry, state = step(tracker, state, frame)

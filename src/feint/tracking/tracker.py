@@ -99,7 +99,7 @@ class CropTracker(Tracker):
 
     @abstractmethod
     def encode(self, template: Tensor, boxes: Tensor) -> Any:
-        """Remember (B, 3, template_size, template_size) RGB crops in [0, 1] and their targets' (B, 4) boxes."""
+        """Remember a batch of RGB crops in [0, 1], given their targets' (B, 4) boxes as fractions."""
 
     @abstractmethod
     def detect(self, search: Tensor, memory: Any) -> Candidates:

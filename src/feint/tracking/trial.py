@@ -78,7 +78,7 @@ class SequenceTrial(Trial):
     def receive(self, outcome: Outcome) -> Outcome:
         made: Made = outcome.inputs
         if made.tracker._modules is self.tracker._modules:
-            # The same tracker behind a defence. An attacker who ignores the defence still sees where it looks.
+            # The same tracker behind a defence. An attacker who ignores that still sees where it looks.
             attack = made.attack.model_copy(update={"stay": False})
             return self._attack(replace(made, attack=attack, spool=None))
         if made.spool is None:

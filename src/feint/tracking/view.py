@@ -20,7 +20,7 @@ from feint.tracking.boxes import Box
 from feint.tracking.frames import Frame, Window
 from feint.tracking.tracker import Candidates, CropTracker, Tracker
 
-CPU_QUERIES = 10
+CPU_QUERIES = 10  # larger batches fall out of the cache
 
 
 @dataclass
@@ -96,7 +96,7 @@ class View:
             if self.attacker.on_crop:
                 raise Inconclusive("where=crop needs a CropTracker; this tracker keeps its crops to itself")
             return self.frame.image()[None]
-        # From twice the crop's size on, no pixel feeds two of the crop's, so the crop's own grid loses nothing.
+        # From twice the crop's size on, no pixel feeds two of the crop's, so its grid loses nothing.
         if self.attacker.on_crop or self.window.side >= 2 * self.size:
             return self.frame.crop(self.window, self.size)
         return self.frame.region(self.window)
@@ -119,7 +119,7 @@ class View:
         return 3, round(grain * height / min(height, width)), round(grain * width / min(height, width))
 
     def plus(self, changes: Tensor) -> Tensor:
-        """`clean` with each of a batch of changes, stretched to fit. They must be within the budget already."""
+        """`clean` with each of a batch of changes, stretched to fit but not cut to the budget."""
         return _added(self.clean, changes, self.threat.mask)
 
     def carried(self, change: Tensor | None) -> Tensor:
@@ -150,7 +150,7 @@ class View:
         return self.tracker.locate(self.state, self.window, self.engine.fast(pixels))
 
     def peek(self, changes: Tensor) -> Tensor:
-        """The box that each of a batch of changes would give, (B, 4) on the CPU. The tracker does not advance.
+        """The box that each of a batch of changes would give, (B, 4) on the CPU. Nothing advances.
 
         The answers come from the unmodified tracker: low precision would drown a small change's effect.
         """

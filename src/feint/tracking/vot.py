@@ -51,7 +51,7 @@ def _corners(region: Sequence[float]) -> np.ndarray:
 
 
 def _raster(corners: np.ndarray, width: int, height: int) -> np.ndarray:
-    """Scan lines filled between pairs of crossings, ends included; a pair that coincides yields to the next."""
+    """Scan lines filled between pairs of crossings, ends included; equal ones do not pair."""
     (x, y), (next_x, next_y) = corners.T, corners[[3, 0, 1, 2]].T
     rows, rise = np.arange(height)[:, None], next_y - y
     crossed = (rise != 0) & (rows >= np.minimum(y, next_y)) & (rows <= np.maximum(y, next_y))
@@ -110,7 +110,7 @@ def tag_strings(flags: Mapping[str, np.ndarray]) -> dict[str, str]:
 def expectation(
     record: Record, prefix: str = "", tag: str | None = None, longest: int = LENGTHS[1]
 ) -> np.ndarray:
-    """A sequence's part in the expected overlap at each length from 1: weighted sums, weights, and presence."""
+    """A sequence's part in the expected overlap at each length from 1: sums, weights and presence."""
     overlaps = np.nan_to_num(np.array(record[prefix + "overlaps"], float))
     tagged = np.ones(len(overlaps)) if tag is None else np.array(list(record["tags"].get(tag, "0")), float)
     starts = [
@@ -124,8 +124,7 @@ def expectation(
         if end is None:
             weight = tagged[start:].sum() / max(len(overlaps) - start, 1)
         else:  # a piece that failed stays at zero for ever
-            weight = tagged[start : end + 1].sum() / (end - start + 1)
-            weight = 1 if tag is None else weight
+            weight = 1 if tag is None else tagged[start : end + 1].sum() / (end - start + 1)
             piece = np.pad(piece, (0, longest - len(piece)))
         parts[0, 1 : len(piece)] += weight * np.cumsum(piece[1:]) / np.arange(1, len(piece))
         parts[1, 1 : max(len(piece), 1)] += weight

@@ -43,7 +43,7 @@ class Steering(Objective):
             reach, _ = tracker.weigh(
                 state, window, output._replace(scores=torch.full_like(output.scores, 20))
             )
-        # Logits, not the tracker's probabilities, which have no slope where it is confident.
+        # Logits, since probabilities have no slope where the tracker is confident.
         logits = output.scores + PRIOR_WEIGHT * (reach / reach.amax()).clamp_min(1e-6).log()
         gains = self.gain(tracker.weigh(state, window, output)[1])
         promise = logits.log_softmax(dim=1) + OPTIMISM * gains
@@ -55,7 +55,7 @@ class Steering(Objective):
 
 
 class Escape(Steering):
-    """Far from the target and small, so that the next search region misses it. Each move builds on the last."""
+    """Far from the target and small, so that the next search region misses it."""
 
     def gain(self, boxes: Tensor) -> Tensor:
         target = boxes.new_tensor(self.target)
@@ -96,7 +96,7 @@ def _in_sight(target: Box, window: Window) -> bool:
 
 @ATTACKS.add
 class Auto(TrackerAttack):
-    """Steers the box away from where the tracker would have put it, and spends nothing once the target is lost.
+    """Steers the box away from the clean track, and spends nothing while the target is out of sight.
 
     A tracker that will not be moved has its box inflated first. Without a gradient this becomes `iou`.
     """

@@ -35,7 +35,7 @@ class Level(nn.Module):
 
 
 class Generator(nn.Module):
-    """Maps RGB crops in [0, 1] to their change. With an `amplitude` that bounds it; the authors' have none."""
+    """Maps RGB crops in [0, 1] to their change, which `amplitude` bounds. The authors' have none."""
 
     amplitude: Tensor | None
 

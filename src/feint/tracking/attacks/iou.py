@@ -42,7 +42,7 @@ class Iou(TrackerAttack):
         return view.plus(self._pool(view) if pooled else _Walk(view, self).run())
 
     def _pool(self, view: View) -> Tensor:
-        """The noise moves with the window, and so with the target: what one frame teaches holds in the next."""
+        """The noise moves with the target's window, so what one frame teaches holds in the next."""
         assert view.unattacked is not None
         eps, target, pairs = view.threat.eps, torch.tensor(view.unattacked), self.queries // 2
         moves = view.dice.signs(pairs, *view.grid(self.grain))[0]
@@ -54,7 +54,7 @@ class Iou(TrackerAttack):
 
 
 def votes(target: Tensor, boxes: Tensor) -> Tensor:
-    """How much better each sidestep did than its opposite, as a unit vector. Ranks shrug off a box that jumps."""
+    """How much better each sidestep did than its opposite, by ranks, which shrug off a box that jumps."""
     # Overlap alone falls whichever way the box goes. Favouring growth gives the frames one way to agree on.
     scores = iou(target, boxes) - boxes[:, 2:].clamp_min(0).log1p().sum(dim=1)
     forth, back = (scores[:, None] < scores).sum(dim=1).float().chunk(2)
@@ -122,7 +122,7 @@ class _Walk:
         return self.view.peek(changes)
 
     def adopt(self, changes: Tensor) -> float:
-        """Try changes in one batch and keep the best if it is no worse. Returns the share that were no worse."""
+        """Try a batch of changes and keep the best if it is no worse. Returns the share that were."""
         changes = changes.clamp(-self.view.threat.eps, self.view.threat.eps)
         boxes = self.ask(changes)
         scores = 0.9 * iou(self.clean_box, boxes) + 0.1 * iou(self.last_box, boxes)

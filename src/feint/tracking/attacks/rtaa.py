@@ -26,7 +26,7 @@ FRESH_EVERY = 30
 
 
 class PseudoLabels(Objective):
-    """The loss on the labels that the last box implies, less the loss on flipped labels and a displaced box."""
+    """The loss on the labels that the last box implies, less that on flipped ones and a displaced box."""
 
     def __init__(self, tracker: CropTracker, state: State, draws: Tensor) -> None:
         """`draws` is (steps, 3) in [0, 1): each call displaces the box by the next row."""

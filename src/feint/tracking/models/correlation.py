@@ -31,7 +31,7 @@ class Memory(NamedTuple):
 
 
 class Correlation(CropTracker):
-    """Follows the target's position and keeps its size. `features` takes [0, 1] images to a map of stride 8."""
+    """Follows the target's position, not its size. `features` takes [0, 1] images to a map of stride 8."""
 
     template_size, search_size = 72, 136
     template_factor, search_factor = 72 / 32, 136 / 32

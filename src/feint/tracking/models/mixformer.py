@@ -158,7 +158,7 @@ class MixFormer(CropTracker):
         return Candidates(score[:, None], box[:, None], (logits,))
 
     def margins(self, found: Candidates, reference: Tensor) -> Tensor:
-        """The log-odds that the corners lie within a cell of the reference's: the score does not move the box."""
+        """The log-odds of corners within a cell of the reference's, since the score does not move the box."""
         centre, half = reference[:, :2], reference[:, 2:] / 2
         corners = torch.stack([centre - half, centre + half], dim=1).clamp(0, 1 - 1 / GRID)
         far = (self.grid - corners[:, :, None]).abs().amax(dim=3) > 1.001 / GRID

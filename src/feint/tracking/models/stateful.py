@@ -1,4 +1,4 @@
-"""Trackers that keep their state inside, behind ``init`` and ``update``: OpenCV's, got10k's and users' own."""
+"""Trackers that hide their state behind ``init`` and ``update``: OpenCV's, got10k's and users' own."""
 
 import copy
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ def has_init_and_update(model: Any) -> bool:
 
 
 class Stateful(Tracker):
-    """Its state is a copy of the tracker, which `step` advances in place. One that cannot be copied is reused."""
+    """The state is a copy of the tracker, or itself if it cannot be copied. `step` advances it in place."""
 
     def __init__(self, tracker: Any, options: Mapping[str, Any]) -> None:
         super().__init__()
