@@ -8,6 +8,7 @@ held-out judging and checkpoints; the peers' is their loop alone, on images alre
 import argparse
 import copy
 import math
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -68,6 +69,7 @@ class Bench:
         )
         assert manifest
         model.load_state_dict(read_weights(folder))
+        print(f"{attack}: {manifest.verdict()[0]}", file=sys.stderr)
         return manifest.validation
 
     def schedule(self, model: nn.Module, count: int) -> tuple[torch.optim.Optimizer, Callable[[], float]]:

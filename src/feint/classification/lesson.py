@@ -16,7 +16,6 @@ from feint.classification.augmentation import augment, harmless_augmentation
 from feint.classification.data import Examples
 from feint.classification.heads import head_of, load_for
 from feint.classification.models import Classifier
-from feint.classification.objectives import Misclassify
 from feint.classification.sources import UNLABELLED
 from feint.core.dice import Dice
 from feint.core.errors import InputError
@@ -88,7 +87,7 @@ class _Practice(Problem):
 
     diverge: bool = False
 
-    def search(self, objective: Misclassify, rule: StepRule, **options: Any) -> Found:
+    def search(self, objective: Objective, rule: StepRule, **options: Any) -> Found:
         goal = _Diverge(self.engine.fast(self.clean)) if self.diverge else objective
         if self.diverge and options.get("start") is None:  # the divergence is flat at the clean image
             options["start"] = self.random_start()
@@ -166,10 +165,10 @@ class ClassifierLesson(Lesson):
 
     def rehearse(self, batch: Batch) -> None:
         cohort = batch.cohort
-        self.engine = verdicts.Batch(
-            cohort.engine, *self._load(cohort), cohort.dice, cohort.seed, clean_pass=False
-        ).engine
-        self.gives_probabilities = self.engine is not cohort.engine
+        clean, labels = self._load(cohort)
+        first = verdicts.Batch(cohort.engine, clean, labels, cohort.dice, cohort.seed, clean_pass=False)
+        self.engine, scores = first.engine, cohort.engine.exact(clean[:1])
+        self.gives_probabilities = bool(scores.min() >= 0 and (scores.sum() - 1).abs() < 1e-3)
         if self.engine.fault and batch.attack.name != "none":
             raise InputError(f"this model cannot be attacked, so it cannot be hardened: {self.engine.fault}")
         self.replayed = self.engine.searching_with(Replayed(self._live_pass))
