@@ -32,7 +32,11 @@ __all__ = ["lesson", "load_for"]
 FASTEST_RATE = 3e-3
 SMALL_NETWORK = 2_000_000  # weights
 SCRATCH_UPDATES = 1500
-_CHEAPER = {"cw": {"rounds": 1, "steps": 20}, "apgd": {"steps": 10}}  # evaluation's defaults take hundreds
+# Evaluation's defaults take hundreds of passes. With any confidence, CW skips homing in on the boundary.
+_CHEAPER: dict[str, dict[str, float]] = {
+    "cw": {"rounds": 1, "steps": 20, "confidence": 0.01},
+    "apgd": {"steps": 10},
+}
 
 
 class _Quick(ClassifierAttack):
@@ -151,9 +155,7 @@ class ClassifierLesson(Lesson):
         first = super().examiner(attacks)
         if first.name == "none":
             return first
-        pgd = Pgd(eps=first.eps, norm=first.norm or self.recipe.norm or first.norms[0])
-        # Stopping early makes batches of ever new sizes, and on a GPU each costs more to plan than to run.
-        return pgd.for_transfer() if next(self.model.parameters()).is_cuda else pgd
+        return Pgd(eps=first.eps, norm=first.norm or self.recipe.norm or first.norms[0])
 
     def sturdier(self, attack: Attack) -> Attack | None:
         single = isinstance(attack, _PLAIN) and getattr(attack, "steps", 1) == 1
@@ -205,7 +207,9 @@ class ClassifierLesson(Lesson):
         problem.targets = attack.targets(problem, self.data.outputs)
         found = attack.run(problem)
         images = found if isinstance(found, Tensor) else found.inputs
-        return images if plain else batch.threat.project(clean, images.detach())
+        if plain:
+            return images
+        return batch.threat.project(clean, torch.where(images.isnan(), clean, images.detach()))
 
     def loss(self, examples: tuple[Tensor, Tensor, Tensor]) -> Tensor:
         clean, labels, attacked = examples
