@@ -33,7 +33,8 @@ def trainable(learner: nn.Module) -> list[nn.Parameter]:
 
 
 def set_dropout(learner: nn.Module, rate: float) -> None:
-    layers = [(m, "p") for m in learner.modules() if isinstance(m, nn.modules.dropout._DropoutNd)]
+    layers: list[tuple[nn.Module, str]] = []
+    layers += [(m, "p") for m in learner.modules() if isinstance(m, nn.modules.dropout._DropoutNd)]
     layers += [(m, "drop_rate") for m in learner.modules() if hasattr(m, "drop_rate")]  # timm's CNNs
     if rate and not layers:
         raise InputError("this model has no dropout layers; add some, or leave out --dropout")

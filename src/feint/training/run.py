@@ -151,11 +151,13 @@ def _run(trainer: Trainer, manifest: Manifest, *, shown: bool) -> None:
         *columns, console=console, transient=True, disable=not shown or not console.is_terminal
     ) as bar:
         row = bar.add_task("", total=course.updates, completed=progress.updates)
+
+        def tick(loss: float) -> None:
+            bar.update(row, advance=1, description=f"{name}, loss {loss:.3g}")
+
         while not manifest.complete:
             name = f"Epoch {len(progress.epochs) + 1} of {course.recipe.epochs}"
-            trainer.run_epoch(
-                lambda loss, name=name: bar.update(row, advance=1, description=f"{name}, loss {loss:.3g}")
-            )
+            trainer.run_epoch(tick)
             manifest.complete = progress.updates == course.updates
             epoch = progress.epochs[-1]
             figures = f"; held out: {manifest.show(epoch.held_out)}" if epoch.held_out else ""

@@ -64,8 +64,8 @@ class Team:
     def share_buffers(self, module: nn.Module) -> None:
         """DDP would do this before its next pass, which is too late for the attack that comes first."""
         if self.size > 1:
-            for sending in [dist.broadcast(buffer, 0, async_op=True) for buffer in module.buffers()]:
-                sending.wait()
+            for buffer in module.buffers():
+                dist.broadcast(buffer, 0)
 
 
 @contextmanager
