@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from enum import IntEnum
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
@@ -40,7 +40,7 @@ def overlap(first: Sequence[float], second: Sequence[float], bounds: tuple[int, 
     width, height = (highs.max(axis=0) - lows.min(axis=0) + 1).astype(int)
     shifted = polygons - lows.min(axis=0).astype(np.float32)
     a, b = (_raster(np.trunc(p + np.copysign(0.5, p)), width, height) for p in shifted.astype(float))
-    return np.count_nonzero(a & b) / max(np.count_nonzero(a | b), 1)
+    return int(np.count_nonzero(a & b)) / max(int(np.count_nonzero(a | b)), 1)
 
 
 def _corners(region: Sequence[float]) -> np.ndarray:
@@ -119,7 +119,7 @@ def expectation(
     ]
     parts = np.zeros((3, longest))
     parts[2, : len(overlaps)] = 1
-    for start, end in pairwise([*starts, None]):
+    for start, end in zip_longest(starts, starts[1:]):
         piece = overlaps[start:end][:longest]
         if end is None:
             weight = tagged[start:].sum() / max(len(overlaps) - start, 1)
