@@ -19,6 +19,7 @@ from feint.flow.attacks import ATTACKS
 from feint.flow.data import Pair, open_pairs
 from feint.flow.fields import length, pixel_grid
 from feint.flow.measures import accuracy
+from feint.flow.models.base import FAITHFUL, THROUGH
 from feint.flow.models.correlation import Pyramid
 from feint.flow.models.ppac import Refiner, flow_and_confidence
 from feint.flow.models.zoo import import_ptlflow
@@ -29,9 +30,9 @@ needs_ptlflow = pytest.mark.skipif(not importlib.util.find_spec("ptlflow"), reas
 UNTRAINED = {"checkpoint": "none"}
 
 
-def gradients(model, frames, *depth):
+def gradients(model, frames, *how):
     frames = frames.clone().requires_grad_()
-    flow = model(frames[:1], frames[1:], *depth)
+    flow = model(frames[:1], frames[1:], *how)
     return flow.detach(), torch.autograd.grad((flow * seeded_normal("weights", flow.shape)).sum(), frames)[0]
 
 
@@ -55,13 +56,16 @@ def test_the_pyramid_gives_torchvisions_values_and_gradients():
 def test_the_searchs_raft_is_the_same_function(name):
     model = feint.load_model(name, options=UNTRAINED | {"iterations": 3}).requires_grad_(False)
     frames = moving((125, 131))
-    rewritten = build(model, "fp32-rewritten", lambda network: network(*frames.split(1)))
-    (flow, gradient), (our_flow, our_gradient) = gradients(model, frames), gradients(rewritten, frames)
+    rewritten = build(model, "fp32-rewritten", lambda network: network(*frames.split(1), FAITHFUL))
+    (flow, gradient), (our_flow, our_gradient) = (
+        gradients(model, frames),
+        gradients(rewritten, frames, FAITHFUL),
+    )
     assert flow.shape == (1, 2, 125, 131)
     assert close(our_flow, flow, 1e-3) and close(our_gradient, gradient, 0.05)
-    assert close(model(*frames.split(1), 1), flow, 1e-3)
+    assert close(model(*frames.split(1), THROUGH), flow, 1e-3)
     for second in (frames[1:], frames[:1], frames[1:]):  # it must notice a new second frame
-        assert close(rewritten(frames[:1], second), model(frames[:1], second), 1e-3)
+        assert close(rewritten(frames[:1], second, FAITHFUL), model(frames[:1], second), 1e-3)
 
 
 def test_a_users_torchvision_raft_gets_its_range_and_padding():

@@ -169,7 +169,7 @@ class TensorPairs(Pairs):
     def _load(self, position: int) -> tuple[Tensor, Tensor, Tensor | None]:
         from torchvision.transforms.v2.functional import to_image
 
-        first, second, truth, valid, *_ = *self.items[position], None, None, None
+        first, second, truth, valid = [*self.items[position], None, None, None][:4]
         if second is None or any(getattr(frame, "ndim", 3) not in (2, 3) for frame in (first, second)):
             raise InputError("each item of flow data must hold two frames, and then perhaps the true flow")
         frames = [checked_pixels(to_image(frame).data, "frames") for frame in (first, second)]

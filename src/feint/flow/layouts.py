@@ -112,7 +112,7 @@ def _middlebury(folder: Path) -> Layout | None:
     scenes = [inner] if "frame10" in by_stem(inner) else _folders(inner)
     scenes = [scene for scene in scenes if scene.name.lower() not in ("semantic", "instance")]
     truth_tree = child(folder, "other-gt-flow") or child(folder.resolve().parent, "other-gt-flow")
-    pairs = []
+    pairs: list[PairFiles] = []
     for scene in scenes:
         frames, name = by_stem(scene), scene.resolve().name
         # A longer run of frames is a video or a class of photos that happens to have these two names.

@@ -17,7 +17,7 @@ from feint.core.threat import Threat
 from feint.flow.attacks.base import FlowAttack, LeftOut
 from feint.flow.attacks.plain import EndPointError, Pgd
 from feint.flow.data import Pair, Pairs
-from feint.flow.models import FlowModel
+from feint.flow.models.base import THROUGH, FlowModel
 from feint.flow.regions import Labelled, check_available, region
 from feint.flow.trial import FlowTrial, tune
 
@@ -123,10 +123,10 @@ class FlowLesson(Lesson):
             if isinstance(module, nn.BatchNorm2d):  # a few attacked crops would spoil its statistics
                 module.eval()
         supervised = EndPointError(truth.nan_to_num(0), truth.isfinite().all(dim=1))
-        flow = self.model(attacked[:, 0], attacked[:, 1], 1)
+        flow = self.model(attacked[:, 0], attacked[:, 1], THROUGH)
         if self.recipe.loss == "madry":
             return supervised.loss(flow, attacked).mean()
-        clean_flow = self.model(clean[:, 0], clean[:, 1], 1)
+        clean_flow = self.model(clean[:, 0], clean[:, 1], THROUGH)
         divergence = EndPointError(clean_flow, torch.ones_like(supervised.mask)).loss(flow, attacked)
         return (supervised.loss(clean_flow, clean) + self.recipe.beta * divergence).mean()
 

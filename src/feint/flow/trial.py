@@ -22,6 +22,7 @@ from feint.flow.detectors import detector_scores
 from feint.flow.fields import length
 from feint.flow.labels import CATEGORIES
 from feint.flow.measures import accuracy, collision_errors
+from feint.flow.models.base import FAITHFUL
 from feint.flow.pictures import strip
 from feint.flow.regions import check_available
 
@@ -51,7 +52,7 @@ def tune(engine: Engine, pair: Pair) -> None:
     if sample.std(dim=(3, 4)).min() < 0.01:  # a blank frame, as in a fade, would pass for a blind model
         sample = Dice.of(0, ["texture"], sample.device).uniform(*sample.shape[1:])
     far = sample.new_full((1, 2, *sample.shape[3:]), 1000)
-    on_pair(engine, sample).tune(sample.contiguous(), EndPointError(far, far[:, 0] > 0))
+    on_pair(engine, sample, FAITHFUL).tune(sample.contiguous(), EndPointError(far, far[:, 0] > 0))
 
 
 class FlowTrial(Trial):
@@ -119,7 +120,7 @@ class FlowTrial(Trial):
 
     def _estimate(self, frames: Tensor, draw: int = 0, *, exact: bool = True) -> Tensor:
         """A random model makes the same draw on clean and changed frames, so chance is no shift."""
-        view = on_pair(self.cohort.engine, frames)
+        view = on_pair(self.cohort.engine, frames, None if exact else FAITHFUL)
         with seeded(self.cohort.seed, self.pair.id, "verdict", draw):
             flow = view.exact(frames) if exact else view.fast(frames)
         if frames is self.pair.frames and exact and not flow.isfinite().all():

@@ -14,10 +14,11 @@ from feint.core.steps import Momentum, Point, StepRule, constant
 from feint.core.threat import Threat
 from feint.flow.attacks.base import ATTACKS, NUDGE, FlowAttack, Problem
 from feint.flow.fields import length, mean_over
+from feint.flow.models.base import THROUGH, Sketch
 
 TARGETED_CAP = 8 / 255
-HELD_SHARE = 0.35  # of the off-target shift that the first, unrestrained step causes
-SKETCH = 0.5  # the depth at which the early steps run an iterative model
+HELD_SHARE = 0.3  # of the off-target shift that the first, unrestrained step causes
+EARLY = Sketch(depth=0.5, through=True)
 DECAY = 0.75
 SHORTEST_SCHEDULE = 20  # a shorter search is the start of one this long: it has no time to settle
 
@@ -106,7 +107,7 @@ class Auto(FlowAttack):
     effort: Literal["low", "medium", "high"] = "medium"
     """3, 30 or 108 gradient steps. Three are too few to hold the rest still."""
     hold: Number | None = Field(None, gt=0)
-    """The mean shift allowed off the target, in pixels; by default 35% of an unrestrained step's."""
+    """The mean shift allowed off the target, in pixels; by default 30% of an unrestrained step's."""
 
     def bounded(self, threat: Threat, clean: Tensor) -> Threat:
         if self.cap is None and self.target != "all":
@@ -126,15 +127,15 @@ class Auto(FlowAttack):
             goal = Shift(problem.target, hold, turn=2 * math.pi * opening / openings)
             rule = Annealed(goal, max(early + late, SHORTEST_SCHEDULE))
             found = problem.search(
-                goal, rule, steps=early, planned=planned, depth=SKETCH, judge_last=openings > 1
+                goal, rule, steps=early, planned=planned, how=EARLY, judge_last=openings > 1
             )
             tried.append((found, rule))
             hold = goal.hold
         found, rule = max(tried, key=lambda each: each[0].loss.item())
         if not late:
             return found.inputs
-        rule.goal.clean_flows = [problem.reference(depth=1)]
+        rule.goal.clean_flows = [problem.reference()]
         best = {"keep": "strongest", "judge_last": True}
         return problem.search(
-            rule.goal, rule, steps=late, planned=planned, depth=1, start=found.inputs, **best
+            rule.goal, rule, steps=late, planned=planned, how=THROUGH, start=found.inputs, **best
         ).inputs

@@ -20,6 +20,7 @@ from feint.core.steps import Point, StepRule
 from feint.core.task import Attack
 from feint.core.threat import Norm, Threat
 from feint.flow.data import Pair
+from feint.flow.models.base import FAITHFUL, Sketch
 from feint.flow.regions import Masks, RegionName, region
 
 NUDGE = 1e-6  # added to a difference of flows, which at the clean frames is zero and has no gradient
@@ -29,11 +30,11 @@ class LeftOut(Exception):
     """This pair cannot be attacked in this way. The message completes "pairs were left out: "."""
 
 
-def on_pair(engine: Engine, frames: Tensor, depth: float | None = None) -> Engine:
+def on_pair(engine: Engine, frames: Tensor, how: Sketch | None) -> Engine:
     """A view that runs (B, 1 or 2, 3, H, W) inputs, taking a missing second frame from `frames`."""
 
     def call(network: Any, inputs: Tensor) -> Tensor:
-        return network(inputs[:, 0], (inputs if inputs.shape[1] == 2 else frames)[:, 1], depth)
+        return network(inputs[:, 0], (inputs if inputs.shape[1] == 2 else frames)[:, 1], how)
 
     return engine.calling(call)
 
@@ -67,15 +68,15 @@ class Problem:
             return self.threat.eps
         return self.threat.eps / self.threat.mask.float().mean().item()
 
-    def view(self, depth: float | None = None) -> Engine:
-        """The engine on this pair; `depth` is as for `FlowModel.forward`."""
-        view = on_pair(self.engine, self.pair.frames, depth)
+    def view(self, how: Sketch = FAITHFUL) -> Engine:
+        """The engine, as a search runs it on this pair."""
+        view = on_pair(self.engine, self.pair.frames, how)
         return view.searching_with(straight_through(view.in_float32().search_pass)) if self.rewired else view
 
-    def reference(self, depth: float | None = None) -> Tensor:
+    def reference(self, how: Sketch = FAITHFUL) -> Tensor:
         """The clean flow as the search sees it, so that its own rounding does not count as a shift."""
         draws = RANDOM_DRAWS if self.engine.random else 1
-        return torch.stack([self.view(depth).fast(self.clean) for _ in range(draws)]).mean(dim=0)
+        return torch.stack([self.view(how).fast(self.clean) for _ in range(draws)]).mean(dim=0)
 
     def search(
         self,
@@ -84,13 +85,13 @@ class Problem:
         *,
         steps: int,
         planned: int | None = None,
-        depth: float | None = None,
+        how: Sketch = FAITHFUL,
         **options: Any,
     ) -> Found:
         """`core.search.search`, by default for its last point. `planned` counts all of an attack's steps."""
-        options = {"keep": "last", "judge_last": False, "stop_early": False} | options
+        options = {"keep": "last", "judge_last": False, "stop_early": False, **options}
         counted, fresh = _Counted(rule, self, planned or steps), self.steps == 0
-        found = search(self.view(depth), self.clean, self.threat, objective, counted, steps=steps, **options)
+        found = search(self.view(how), self.clean, self.threat, objective, counted, steps=steps, **options)
         self.blind = (fresh or self.blind) and bool(found.blind)
         return found
 

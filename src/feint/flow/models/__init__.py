@@ -84,7 +84,7 @@ def _options(kind: Any, spec: ModelSpec) -> Any:
 
 def _wrapped(spec: ModelSpec) -> FlowModel:
     network, size = spec.model, None
-    if _is_a(network, "torchvision.models.optical_flow.raft", "RAFT"):
+    if type(network).__module__ == "torchvision.models.optical_flow.raft":  # a subclass is the user's own
         return Raft(network, _options(_RaftOptions, spec).iterations)
     if _is_a(network, "ptlflow", "BaseModel"):
         return Zoo(network)

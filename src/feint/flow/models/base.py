@@ -1,12 +1,24 @@
 """The protocol that every flow model is put behind."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from feint.core.task import Defence
 from feint.flow.fields import resize_flow
+
+
+class Sketch(NamedTuple):
+    """Asks for a pass that is cheap to differentiate. By default it is the model's own function."""
+
+    depth: float = 1
+    """The share of its updates that an iterative model runs."""
+    through: bool = False
+    """Whether the gradient passes through all of them, where the model would cut it."""
+
+
+FAITHFUL, THROUGH = Sketch(), Sketch(through=True)
 
 
 class FlowModel(nn.Module):
@@ -30,14 +42,10 @@ class FlowModel(nn.Module):
     def estimate(self, first: Tensor, second: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def sketch(self, first: Tensor, second: Tensor, depth: float) -> Tensor:
-        """For a search: an iterative model may run only this share of its updates, and pass a gradient
-        through all of them.
-        """
+    def sketch(self, first: Tensor, second: Tensor, how: Sketch) -> Tensor:
         return self.estimate(first, second)
 
-    def forward(self, first: Tensor, second: Tensor, depth: float | None = None) -> Tensor:
-        """The flow or, given a `depth`, its `sketch`."""
+    def forward(self, first: Tensor, second: Tensor, how: Sketch | None = None) -> Tensor:
         for defence in self.defences:
             first, second = defence(first), defence(second)
         given = first.shape[2:]
@@ -51,6 +59,6 @@ class FlowModel(nn.Module):
         if down or across:
             margins = [left, across - left, top, down - top]
             first, second = (F.pad(frame, margins, mode="replicate") for frame in (first, second))
-        flow = self.estimate(first, second) if depth is None else self.sketch(first, second, depth)
+        flow = self.estimate(first, second) if how is None else self.sketch(first, second, how)
         flow = flow[..., top : top + height, left : left + width].float()
         return flow if flow.shape[2:] == given else resize_flow(flow, given)

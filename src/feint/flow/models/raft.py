@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from feint.core.errors import InputError
-from feint.flow.models.base import FlowModel
-from feint.flow.models.raft_loop import refine
+from feint.flow.models.base import FlowModel, Sketch
+from feint.flow.models.raft_loop import encode, refine
 
 MAX_PIXELS = 1920 * 1088  # the correlation volume grows with the square of this: 5.6 GB here
 FEWEST_ITERATIONS = 6  # with fewer, a sketch misleads the search
@@ -56,24 +56,21 @@ class Raft(FlowModel):
         self._second: tuple[Tensor, Tensor] | None = None
 
     def estimate(self, first: Tensor, second: Tensor) -> Tensor:
-        first, second = _signed(first), _signed(second)
-        if self.streamlined:
-            return refine(self.network, first, self._features(second), self.iterations)
-        flow = self.network(first, second, num_flow_updates=self.iterations)[-1]
+        flow = self.network(_signed(first), _signed(second), num_flow_updates=self.iterations)[-1]
         self.network.corr_block.corr_pyramid = []  # it would keep the volume, and its graph, alive
         return flow
 
-    def sketch(self, first: Tensor, second: Tensor, depth: float) -> Tensor:
-        iterations = max(round(depth * self.iterations), min(self.iterations, FEWEST_ITERATIONS))
-        return refine(self.network, _signed(first), self._features(_signed(second)), iterations, through=True)
+    def sketch(self, first: Tensor, second: Tensor, how: Sketch) -> Tensor:
+        iterations = max(round(how.depth * self.iterations), min(self.iterations, FEWEST_ITERATIONS))
+        features = self._features(_signed(second))
+        return refine(self.network, _signed(first), features, iterations, through=how.through)
 
     def _features(self, second: Tensor) -> Tensor:
         """The second frame's features. The search's copy keeps them for as long as that frame stays."""
-        second = second.contiguous(memory_format=torch.channels_last)
         if second.requires_grad or not self.streamlined:
-            return self.network.feature_encoder(second)
+            return encode(self.network.feature_encoder, second)
         if self._second is None or not torch.equal(self._second[0], second):
-            self._second = second, self.network.feature_encoder(second)
+            self._second = second, encode(self.network.feature_encoder, second)
         return self._second[1]
 
     def streamline(self) -> None:

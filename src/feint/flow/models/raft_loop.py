@@ -3,13 +3,26 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from feint.flow.fields import pixel_grid
 from feint.flow.models.correlation import Pyramid
 
 _LAYOUT = torch.channels_last
+LARGE_FRAME = 2**18  # pixels
+
+
+def encode(encoder: nn.Module, frames: Tensor) -> Tensor:
+    """In float32, a large frame's activations take gigabytes, so the backward pass computes them again."""
+    frames = frames.contiguous(memory_format=_LAYOUT)
+    large = frames[0, 0].numel() > LARGE_FRAME and not torch.is_autocast_enabled(frames.device.type)
+    return (
+        checkpoint(encoder, frames, use_reentrant=False)
+        if large and frames.requires_grad
+        else encoder(frames)
+    )
 
 
 def refine(
@@ -23,9 +36,10 @@ def refine(
     from torchvision.models.optical_flow._utils import upsample_flow
 
     block, matching = raft.update_block, raft.corr_block
-    first = first.contiguous(memory_format=_LAYOUT)
-    pyramid = Pyramid(raft.feature_encoder(first), second_features, matching.num_levels, matching.radius)
-    hidden, context = raft.context_encoder(first).tensor_split([block.hidden_state_size], dim=1)
+    pyramid = Pyramid(
+        encode(raft.feature_encoder, first), second_features, matching.num_levels, matching.radius
+    )
+    hidden, context = encode(raft.context_encoder, first).tensor_split([block.hidden_state_size], dim=1)
     hidden, context = hidden.tanh(), context.relu()
     units = [_Unit(gru, context) for gru in block.recurrent_block.children()]
     grid = pixel_grid(hidden)
