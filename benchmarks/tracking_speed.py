@@ -6,7 +6,7 @@ The plain loops need onnx2torch and OpenCV.
 """
 
 import multiprocessing
-import resource
+import re
 import sys
 import tempfile
 import warnings
@@ -134,11 +134,13 @@ def write_video(path: Path, frames: int) -> None:
 def measured(path: Path, frames: int) -> dict[str, object]:
     options = {"weights": WEIGHTS["vittrack"], "box": "560,300,150,130", "out": path.with_suffix("")}
     (result,) = feint.evaluate("vittrack", path, "auto", **options).summary.results
+    # Not getrusage, whose peak is inherited from the parent process.
+    (peak,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return {
         "frames": frames,
         "success": result.metrics["success"].value,
         "ms per frame": 1000 * result.cost.seconds / frames,
-        "peak MB": str(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024),
+        "peak MB": str(int(peak) // 1024),
     }
 
 

@@ -20,6 +20,10 @@ from feint.tracking.protocol import Meddler, Track, follow
 from feint.tracking.tracker import Tracker
 from feint.tracking.view import Attacker
 
+BOXES_ONLY = (
+    "The tracker gave no gradient, so auto searched by its boxes alone. That is a far weaker attack: "
+    "the tracker may be much less robust than this figure says."
+)
 ON_CROP = "where=crop changes the tracker's own crop and not the video, so it leaves no frames"
 
 
@@ -68,6 +72,8 @@ class SequenceTrial(Trial):
         made.noise = {"linf": meddler.linf, "rms": (meddler.squares / tracked) ** 0.5}
         if attacker.queries:
             made.noise["queries"] = attacker.queries / tracked
+            if made.attack.name == "auto":
+                outcome.warnings.append(BOXES_ONLY)
         if attacker.blind > attacker.searches / 2:
             outcome.warnings.append(
                 "Most frames gave no gradient, so the attack may be weaker than it could be."
