@@ -41,20 +41,20 @@ class _Round:
 
 
 _ROUNDS = (
-    _Round(3, torch.inf, RIVALS, start="clean"),
+    _Round(2, torch.inf, RIVALS, start="clean"),
     _Round(8, torch.inf, 1, softness=0.3),
     _Round(10, 1, 3, softness=0.3),
-    _Round(20, 0.3, 3),
-    _Round(30, 0.25, 2, softness=0.1),
-    _Round(30, 0.15, 2, softness=0.3),
-    _Round(30, 0.1, 1, loss="probability"),
-    _Round(50, 0.08, 2, softness=0.03, repeats=2),
-    _Round(60, 0.04, 2, repeats=2),
-    _Round(60, 0.04, 2, softness=0.1, repeats=2),
-    _Round(40, 0.04, 2, start="best", exact=True),
+    _Round(15, 0.25, 3),
+    _Round(25, 0.18, 2, softness=0.1),
+    _Round(25, 0.1, 2, softness=0.3),
+    _Round(20, 0.06, 1, loss="probability"),
+    _Round(50, 0.06, 2, softness=0.1, repeats=2),
+    _Round(60, 0.025, 1, softness=0.03, repeats=8),
+    _Round(60, 0.01, 1, repeats=12),
+    _Round(30, 0.03, 2, start="best", exact=True),
 )
 _ESTIMATED_ROUNDS = (_Round(20, torch.inf, 1, start="best"),)  # each step costs hundreds of passes
-_CHECKS = ((12, 0.7), (150, 1.0))
+_CHECKS = ((12, 0.8), (80, 1.0))
 """Queries of random search, and the share of the gradients' progress that it must match to go on."""
 _FULL_SEARCH = 5000
 
@@ -166,13 +166,14 @@ class Auto(ClassifierAttack):
         if problem.scores_only:
             return cascade(problem, [lambda _: race.run(_ESTIMATED_ROUNDS), search])
         found = race.run(_ROUNDS)
-        if not problem.engine.random and len(rows := race.doubted()):
+        if problem.engine.random or not len(rows := race.doubted()):
+            return found
+        again = _Race(unmasked(problem.take(rows), doubted=True), 2 * self.effort)
+        retried = again.run(_ROUNDS)
+        if len(still := again.doubted()):
             problem.notes.append(
-                "On some images random search did better than the gradient, so it was given its full turn."
+                "On some images random search did better than the gradient, so it ran in full."
             )
-
-            def again(some: Problem) -> Found:
-                return _Race(unmasked(some, doubted=True), 4 * self.effort).run(_ROUNDS)
-
-            found.put(rows, cascade(problem.take(rows), [again, search]))
+            retried.put(still, search(problem.take(rows[still])))
+        found.put(rows, retried)
         return found
