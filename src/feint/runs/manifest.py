@@ -77,6 +77,9 @@ def _facts(shops: Sequence[Workshop], jobs: Sequence[Job]) -> Iterator[tuple[str
     }
     for label, part in parts.items():
         yield f"the code of {label}", _code_digest(part)
+        # A label leaves defaults out, and a later release may have other ones.
+        for name, value in part.model_dump(mode="json", exclude={"eps", "norm"}).items():
+            yield f"the {name} of {label}", value
     for label, attack in {job.attack.label: job.attack for job in jobs}.items():
         yield f"the files of {label}", digest(attack.files())
 

@@ -49,9 +49,10 @@ _ROUNDS = (
     _Round(25, 0.1, 2, softness=0.3),
     _Round(20, 0.06, 1, loss="probability"),
     _Round(50, 0.06, 2, softness=0.1, repeats=2),
-    _Round(60, 0.025, 1, softness=0.03, repeats=8),
-    _Round(60, 0.01, 1, repeats=12),
-    _Round(30, 0.03, 2, start="best", exact=True),
+    _Round(60, 0.025, 1, softness=0.03, repeats=4),
+    _Round(20, 0.03, 2, start="best", exact=True),
+    _Round(80, 0.005, 1, softness=0.2, repeats=12, exact=True),
+    _Round(60, 0.002, 1, start="best", exact=True),
 )
 _ESTIMATED_ROUNDS = (_Round(20, torch.inf, 1, start="best"),)  # each step costs hundreds of passes
 _CHECKS = ((12, 0.8), (80, 1.0))
@@ -80,7 +81,8 @@ class _Race:
 
     def run(self, rounds: tuple[_Round, ...]) -> Found:
         for number, plan in enumerate(rounds):
-            gaps = -(self.margins + self.blur) / (self.margins - self.first).clamp_min(1e-20)
+            blur = 0 if plan.exact and rounds[number - 1].exact else self.blur
+            gaps = -(self.margins + blur) / (self.margins - self.first).clamp_min(1e-20)
             order = (gaps if number else -self.first).argsort(dim=1, stable=True)[:, : plan.rivals]
             place, rows = (gaps.gather(1, order) <= plan.gap * self.scale).T.nonzero().T
             pairs = torch.stack([rows, order[rows, place]], dim=1)
