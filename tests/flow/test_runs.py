@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from torchvision.models import get_model
 
 import feint
 from feint.core.dice import seeded
@@ -148,3 +149,16 @@ def test_mirrored_crops_keep_their_flow_true(kitti):
     for crop in crops:
         seen, inside = warp(crop.frames[:, 1], crop.truth.nan_to_num(99))
         assert (seen - crop.frames[:, 0]).abs().amax(dim=1)[inside].max() < 1e-4
+
+
+def test_a_trained_raft_loads_from_its_folder_and_into_torchvision(tmp_path):
+    options = {"checkpoint": "none", "iterations": 1}
+    start = feint.load_model("raft_small", options=options).network.state_dict()
+    torch.save(start, tmp_path / "start.pth")
+    pairs = [(*moving(seed=seed), true_flow()) for seed in range(33)]
+    settings = {"weights": tmp_path / "start.pth", "options": options, "epochs": 1, "limit": 4}
+    out = feint.train("raft_small", pairs, "fgsm", out=tmp_path / "run", **settings)
+    get_model("raft_small").load_state_dict(read_weights(out))
+    trained = feint.load_model(str(out)).network.state_dict()
+    moved = {key.partition(".")[0] for key in start if not torch.equal(start[key], trained[key])}
+    assert moved == {"feature_encoder", "context_encoder", "update_block"}
