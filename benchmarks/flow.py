@@ -97,12 +97,10 @@ def against_first(rows: list[Row]) -> None:
 
 
 def memory() -> Iterator[Row]:
-    """The peak of a whole process that takes two steps on both frames. Weights do not matter to it."""
+    """The peak of a whole process that takes a step on both frames. Weights do not matter to it."""
     for model in ("raft_small", "raft_large"):
         for precision in ("auto", "fp32"):
-            arguments = (
-                f"{model!r}, {str(KITTI)!r}, 'pgd:steps=2', limit=1, detect=False, precision={precision!r}"
-            )
+            arguments = f"{model!r}, {str(KITTI)!r}, 'pgd:steps=1,towards=zero', limit=1, detect=False, precision={precision!r}"
             code = f"import feint; feint.evaluate({arguments}, options={{'checkpoint': 'none'}})"
             _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-c", code]).pid, 0)
             yield {
