@@ -100,8 +100,9 @@ def memory() -> Iterator[Row]:
     """The peak of a whole process that takes a step on both frames. Weights do not matter to it."""
     for model in ("raft_small", "raft_large"):
         for precision in ("auto", "fp32"):
-            arguments = f"{model!r}, {str(KITTI)!r}, 'pgd:steps=1,towards=zero', limit=1, detect=False, precision={precision!r}"
-            code = f"import feint; feint.evaluate({arguments}, options={{'checkpoint': 'none'}})"
+            arguments = model, str(KITTI), "pgd:steps=1,towards=zero"
+            options = {"limit": 1, "detect": False, "precision": precision, "options": {"checkpoint": "none"}}
+            code = f"import feint; feint.evaluate(*{arguments}, **{options})"
             _, status, usage = os.wait4(subprocess.Popen([sys.executable, "-c", code]).pid, 0)
             yield {
                 "model": model,
