@@ -202,3 +202,11 @@ def test_images_outside_the_range_are_refused(change, message):
     for call in (lambda m, x, y: feint.attack(m, x, y), lambda m, x, y: feint.evaluate(m, (x, y))):
         with pytest.raises(feint.InputError, match=message):
             call(toys.convnet(), change(images), labels)
+
+
+@pytest.mark.parametrize("attack", ["cw", "min-norm"])
+def test_the_smallest_change_to_an_image_that_is_wrong_already_is_none(attack):
+    model = toys.linear()
+    images, labels = toys.labelled(model, 4)
+    result = feint.attack(model, images, (labels + 1) % 5, attack, norm="l2", stop_early=False)
+    assert torch.equal(result, images)

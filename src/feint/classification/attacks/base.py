@@ -93,6 +93,7 @@ def settle(problem: Problem, found: Found, steps: int = 5) -> Found:
         beyond = low - 1.5 * low_margin * (low - before[0]) / (low_margin - before[1]).clamp_min(1e-20)
         # Aim a little past the root, so that the bracket closes from the side that counts.
         scale = torch.where(high.isinf(), beyond.clamp(low * 1.002, low * 1.5), root + 0.1 * (high - root))
+        scale = scale.nan_to_num(1).clamp(low, high)  # an image that was wrong already has no root
     return best
 
 
