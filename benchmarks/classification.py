@@ -62,13 +62,13 @@ def robust() -> Rows:
 
 def memory() -> Rows:
     """Peak resident memory of a fresh process that attacks 16 photos in one batch."""
-    setup = f"from benchmarks.duel import *; import resource, torchattacks; m, x, y = photos({DEIT!r}, 16)"
+    setup = f"from benchmarks.duel import *; import torchattacks; m, x, y = photos({DEIT!r}, 16)"
     calls = {
         "torchattacks": "torchattacks.PGD(m, steps=2)(x, y)",
         "feint": "feint.attack(m, x, y, 'pgd', steps=2, stop_early=False, batch_size=16)",
     }
     for name, call in calls.items():
-        code = f"{setup}; {call}; print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"
+        code = f"{setup}; {call}; print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
         yield {
             "toolkit": name,
             "peak MB": int(subprocess.check_output([sys.executable, "-c", code]).split()[-1]) // 1024,

@@ -238,3 +238,16 @@ def test_the_list_shows_names_and_defaults(cli):
 def test_help_and_reports_do_not_load_torch():
     code = "import sys, feint.cli, feint.report; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_training_images_are_scored_only_on_request(cli, model, summary):
+    toys.write_class_folders(Path("set/train"), 30)
+    toys.write_class_folders(Path("set/val"), 36)  # its first 30 images are the training set's
+    cli("train", model, "set", "--attack", "none", "--epochs", "1", "--out", "trained")
+    for split, count, warning in [("val", 6, "left out"), ("train", 30, "flatters")]:
+        cli(
+            "eval", model, "set", "--weights", "trained", "--attack", "none", "--split", split, "--out", split
+        )
+        (result,) = summary(split)["results"]
+        assert result["n"] == count
+        assert warning in result["warnings"][0]

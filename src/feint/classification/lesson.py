@@ -23,7 +23,7 @@ from feint.core.lesson import Batch, Lesson, Recipe
 from feint.core.objective import Objective
 from feint.core.parts import Choice
 from feint.core.replay import Replayed
-from feint.core.search import Found, search
+from feint.core.search import Found
 from feint.core.steps import Steepest, StepRule
 from feint.core.task import Attack, Cohort, Task
 
@@ -95,7 +95,7 @@ class _Practice(Problem):
         goal = _Diverge(self.engine.fast(self.clean)) if self.diverge else objective
         if self.diverge and options.get("start") is None:  # the divergence is flat at the clean image
             options["start"] = self.random_start()
-        return search(self.engine, self.clean, self.threat, goal, rule, judge_last=False, **options)
+        return super().search(goal, rule, judge_last=False, **options)
 
 
 class ClassifierLesson(Lesson):
@@ -112,9 +112,8 @@ class ClassifierLesson(Lesson):
         if data.load([0])[1][0] == UNLABELLED:
             raise InputError("training needs labels: use class folders, a CSV of file and label, or --labels")
         self.learner, self.head = model.network, head_of(model)
-        if (
-            self.head is not None and not self.head.weight.any()
-        ):  # it would hide every gradient from the attack
+        if self.head is not None and not self.head.weight.any():
+            # A head of zeros would hide every gradient from the attack.
             nn.init.normal_(self.head.weight, std=0.01)
         self.size = sum(weight.numel() for weight in model.parameters())
         # Large networks are nearly always fine-tuned and need small steps; small ones bear large steps.
@@ -169,8 +168,7 @@ class ClassifierLesson(Lesson):
         cohort = batch.cohort
         clean, labels = self._load(cohort)
         first = verdicts.Batch(cohort.engine, clean, labels, cohort.dice, cohort.seed, clean_pass=False)
-        self.engine, scores = first.engine, cohort.engine.exact(clean[:1])
-        self.gives_probabilities = bool(scores.min() >= 0 and (scores.sum() - 1).abs() < 1e-3)
+        self.engine, self.gives_probabilities = first.engine, first.gives_probabilities
         if self.engine.fault and batch.attack.name != "none":
             raise InputError(f"this model cannot be attacked, so it cannot be hardened: {self.engine.fault}")
         self.replayed = self.engine.searching_with(Replayed(self._live_pass))
@@ -207,9 +205,7 @@ class ClassifierLesson(Lesson):
         problem.targets = attack.targets(problem, self.data.outputs)
         found = attack.run(problem)
         images = found if isinstance(found, Tensor) else found.inputs
-        if plain:
-            return images
-        return batch.threat.project(clean, torch.where(images.isnan(), clean, images.detach()))
+        return images if plain else batch.threat.project(clean, images.detach())
 
     def loss(self, examples: tuple[Tensor, Tensor, Tensor]) -> Tensor:
         clean, labels, attacked = examples
@@ -218,7 +214,7 @@ class ClassifierLesson(Lesson):
         # One pass for both kinds, so that batch norms see the mixture that their running statistics record.
         scores = self.model(torch.cat([clean if trades else clean[:kept], attacked])).float()
         if self.gives_probabilities:
-            scores = scores.clamp_min(1e-37).log()
+            scores = verdicts.logarithm(scores)
         loss = F.cross_entropy(scores[:count], labels)
         if trades:
             loss = loss + self.recipe.beta * _divergence(scores[kept:count], scores[count:]).sum() / count

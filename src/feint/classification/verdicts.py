@@ -11,12 +11,10 @@ from feint.classification.objectives import Misclassify, predictions
 from feint.classification.sources import UNLABELLED
 from feint.core.batches import spread
 from feint.core.dice import Dice
-from feint.core.engine import UNVERIFIED, Engine
+from feint.core.engine import FRESH_PASSES, UNVERIFIED, Engine
 from feint.core.errors import InputError
 from feint.core.search import Found
 from feint.core.threat import Threat
-
-FRESH_PASSES = 20
 
 
 @dataclass
@@ -30,7 +28,7 @@ class Attacked:
     """The smallest breaking change found, infinite where there is none."""
 
 
-def _logarithm(probabilities: Tensor) -> Tensor:
+def logarithm(probabilities: Tensor) -> Tensor:
     return probabilities.clamp_min(math.exp(LOG_FLOOR)).log()
 
 
@@ -52,10 +50,11 @@ class Batch:
             raise InputError(
                 f"label {highest} is beyond the model's {first.shape[1]} classes; labels start at 0"
             )
-        if first.min() >= 0 and abs(float(first.sum()) - 1) < 1e-3:
+        self.gives_probabilities = bool(first.min() >= 0 and abs(first.sum() - 1) < 1e-3)
+        if self.gives_probabilities:
             self.notes.append("The model returns probabilities; attacks used their logarithms.")
-            engine = engine.calling(lambda network, images: _logarithm(network(images)))
-            first = _logarithm(first)
+            engine = engine.calling(lambda network, images: logarithm(network(images)))
+            first = logarithm(first)
         engine.tune(clean, Misclassify(predictions(first).expand(len(clean)), "ce"))
         self.engine = engine = engine.in_few_shapes()
         self.classes, self.known = first.shape[1], {}

@@ -17,6 +17,7 @@ from feint.core.precision import Network, build, full_float32, sound_gradients
 Call = Callable[[Network, Tensor], Any]
 T = TypeVar("T")
 RANDOM_DRAWS = 10  # passes averaged into each gradient of a random model (EOT)
+FRESH_PASSES = 20  # passes averaged into each verdict on a random model
 UNVERIFIED = -1
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from feint.core.batches import max_abs, mean_abs
 from feint.core.dice import Dice, seeded
-from feint.core.engine import Engine
+from feint.core.engine import FRESH_PASSES, Engine
 from feint.core.errors import InputError
 from feint.core.images import on_grid
 from feint.core.task import Cohort, Outcome, Record, Trial
@@ -26,7 +26,6 @@ from feint.flow.models.base import FAITHFUL
 from feint.flow.pictures import strip
 from feint.flow.regions import check_available
 
-RANDOM_PASSES = 20
 CLEAR_OF_ROUNDING = 30  # a smaller multiple of bfloat16's error may be all that the search could see
 NO_GRADIENT = "the attack got no usable gradient on them"
 
@@ -132,7 +131,7 @@ class FlowTrial(Trial):
     def _references(self) -> list[Tensor]:
         """The clean flow of each draw, made when first needed: a pair without the target needs none."""
         with self.cohort.aside():
-            draws = RANDOM_PASSES if self.cohort.engine.random else 1
+            draws = FRESH_PASSES if self.cohort.engine.random else 1
             return [self._estimate(self.pair.frames, draw) for draw in range(draws)]
 
     def _flows(self, frames: Tensor) -> list[Tensor]:

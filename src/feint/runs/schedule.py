@@ -20,13 +20,16 @@ def sample(shop: Workshop, job: Job) -> list[int]:
     """The positions that a job covers. Samples of different sizes are nested."""
     data = shop.data(job.source.model, job.data)
     positions = set(range(len(data.ids)))
+    insisted = (shop.data_specs[job.data].split or "").lower().startswith("train")
     for model in {job.source.model, job.victim.model}:
-        if (unseen := training.unseen(shop.specs[model], shop.data(model, job.data))) is not None:
-            positions &= set(unseen)
+        own = shop.data(model, job.data)
+        if (unseen := training.unseen(shop.specs[model], own)) is not None:
+            fate = "are scored as asked, which flatters it" if insisted else "were left out"
+            own.notes = [*own.notes, f"{len(own.ids) - len(unseen)} examples that trained {model} {fate}."]
+            positions = positions if insisted else positions & set(unseen)
     if not positions:
         raise InputError(
-            f"{job.victim.model} was trained on every example of {job.data}; "
-            "give other data, or --split to score them anyway"
+            f"every example of {job.data} was used to train {job.victim.model}; give it other data"
         )
     if job.limit is None:
         return sorted(positions)

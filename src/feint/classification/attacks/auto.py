@@ -93,6 +93,9 @@ class _Race:
             for some in entries.split(max(len(clean), PAIR_VALUES // clean[0].numel())):
                 if len(some := some[~self.found.fooled[some[:, 0]]]):
                     self._search(number, plan, *some.T)
+            if plan.start == "clean":
+                self.misled = (self.margins - self.first <= self.blur).all(dim=1)
+                """Where following the gradient from the clean image gained nothing at all."""
         return self.found
 
     def _search(self, number: int, plan: _Round, rows: Tensor, ranks: Tensor, repeats: Tensor) -> None:
@@ -168,7 +171,10 @@ class Auto(ClassifierAttack):
         if problem.scores_only:
             return cascade(problem, [lambda _: race.run(_ESTIMATED_ROUNDS), search])
         found = race.run(_ROUNDS)
-        if problem.engine.random or not len(rows := race.doubted()):
+        if problem.engine.random:
+            return found
+        doubted = race.doubted()
+        if not len(rows := torch.cat([doubted, (race.misled & ~found.fooled).nonzero()[:, 0]]).unique()):
             return found
         again = _Race(unmasked(problem.take(rows), doubted=True), 2 * self.effort)
         retried = again.run(_ROUNDS)
