@@ -6,7 +6,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, cascade
+from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, cascade, with_float32_finish
 from feint.core.batches import max_abs, scaled_by, spread
 from feint.core.search import Found
 from feint.core.threat import Norm
@@ -45,7 +45,9 @@ class Fab(ClassifierAttack):
 
     def run(self, problem: Problem) -> Found:
         ranks = range(problem.rivals(self.rivals).shape[1])
-        return cascade(problem, [partial(self._towards, rank=rank) for rank in ranks])
+        return cascade(
+            problem, [partial(with_float32_finish, stage=partial(self._towards, rank=rank)) for rank in ranks]
+        )
 
     def _towards(self, problem: Problem, rank: int) -> Found:
         best, inputs = Found.at(problem.clean), problem.clean
@@ -88,4 +90,9 @@ class Fab(ClassifierAttack):
                     problem.take(stay),
                     objective.take(stay),
                 )
+        # A failure ends at the edge of the budget, where its margin shows how near it came.
+        failed = ~best.fooled[rows]
+        change, threat = inputs - problem.clean, problem.threat
+        edge = problem.clean + threat.eps * scaled_by(change, threat.size(change))
+        best.inputs[rows[failed]] = threat.project(problem.clean, edge)[failed]
         return best
