@@ -242,7 +242,8 @@ def test_help_and_reports_do_not_load_torch():
 
 def test_training_images_are_scored_only_on_request(cli, model, summary):
     toys.write_class_folders(Path("set/train"), 30)
-    toys.write_class_folders(Path("set/val"), 36)  # its first 30 images are the training set's
+    toys.write_class_folders(Path("set/val"), 36)  # 30 of its images are the training set's
+    min(Path("set/val").glob("*/*"), key=lambda path: (path.parent.name, int(path.stem))).unlink()
     cli("train", model, "set", "--attack", "none", "--epochs", "1", "--out", "trained")
     for split, count, warning in [("val", 6, "left out"), ("train", 30, "flatters")]:
         cli(

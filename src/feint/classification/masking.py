@@ -45,7 +45,7 @@ def _rewired(model: Network, *, bypass: bool, logits: bool) -> Network:
         with Rewired((lambda seen: likeness(images, seen)) if bypass else None) as mode:
             output = model(images.detach() if bypass else images)
         if logits and mode.last_layer is not None:
-            output = mode.last_layer[: len(output)].view_as(output)
+            output = mode.last_layer.view_as(output)
         return without_nans(output)
 
     return run

@@ -56,7 +56,7 @@ class Batch:
             engine = engine.calling(lambda network, images: logarithm(network(images)))
             first = logarithm(first)
         engine.tune(clean, Misclassify(predictions(first).expand(len(clean)), "ce"))
-        self.engine = engine = engine.in_few_shapes()
+        self.engine = engine
         self.classes, self.known = first.shape[1], {}
         self.answers = labels[:, None]
         if clean_pass:

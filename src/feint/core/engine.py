@@ -76,23 +76,6 @@ class Engine:
         view._stand_in = stand_in
         return view
 
-    def in_few_shapes(self) -> Self:
-        """A view that pads CUDA batches to a few sizes, since cuDNN is slow to plan each new one.
-
-        Only for a call whose context, if any, is the same for every example.
-        """
-
-        def padded(network: Network, inputs: Tensor) -> Any:
-            count = len(inputs)
-            unit = max(16, 2 ** (count.bit_length() - 2))
-            spare = min(-count % unit, (self.shared.batch_size or count) - count)
-            if not inputs.is_cuda or spare <= 0:
-                return self._call(network, inputs)
-            filler = inputs.detach()[:1].expand(spare, *inputs.shape[1:])
-            return tree_map(lambda output: output[:count], self._call(network, torch.cat([inputs, filler])))
-
-        return self.calling(padded)
-
     def in_float32(self) -> Self:
         """A view whose fast path is the model itself."""
         view = copy.copy(self)
