@@ -17,7 +17,9 @@ Rows = Iterator[dict[str, object]]
 def _pgd(
     job: str, case: tuple, eps: float, steps: int, early: bool = True, **timing: int
 ) -> dict[str, object]:
-    rivals = {name: run for name, run in peers("pgd", case[0], eps, steps).items() if name != "ART"}
+    # The peers take the same time per step, so on the long jobs one stands for both.
+    names = ["torchattacks", *(["foolbox"] if early and steps * case[1].numel() < 5e7 else [])]
+    rivals = {name: peers("pgd", case[0], eps, steps)[name] for name in names}
     return duel(job, case, rivals, **timing, attack="pgd", eps=eps, steps=steps, stop_early=early)
 
 
