@@ -28,6 +28,8 @@ from feint.runs.outputs import REPORT_FILE
 from feint.runs.runner import run_studies
 from feint.runs.study import Study, parse_study, read_study
 
+WORTH_A_TRIAL = 16  # gradients; fewer do not repay building and trying a fast copy
+
 
 def load_model(model: Any, *, task: str | None = None, **options: Any) -> nn.Module:
     """A MODEL string as a module that takes [0, 1] images, in eval mode.
@@ -87,9 +89,11 @@ def attack(
         truth = (
             torch.full((len(clean),), UNLABELLED) if labels is None else checked_labels(labels, len(clean))
         )
+        steps = 1 if chosen.name in ("fgsm", "noise") else getattr(chosen, "steps", WORTH_A_TRIAL)
+        precision = study.precision if steps * len(clean) >= WORTH_A_TRIAL else "fp32"
         with borrow(classifier, device) as borrowed:
             engine, dice = (
-                Engine(borrowed, study.precision, study.batch_size),
+                Engine(borrowed, precision, study.batch_size),
                 Dice.of(study.seed, range(len(clean)), device),
             )
             batch = Batch(
