@@ -62,6 +62,12 @@ def robust() -> Rows:
             )
 
 
+def without_bfloat16() -> Rows:
+    """Run this one with ONEDNN_MAX_CPU_ISA=AVX2 and ATEN_CPU_CAPABILITY=avx2 in the environment."""
+    for name in (RESNET, DEIT):
+        yield _pgd(f"PGD-10, {name}, every step", photos(name, 6), 4 / 255, 10, False)
+
+
 def memory() -> Rows:
     """Peak resident memory of a fresh process that attacks 16 photos in one batch."""
     setup = f"from benchmarks.duel import *; import torchattacks; m, x, y = photos({DEIT!r}, 16)"
@@ -78,7 +84,7 @@ def memory() -> Rows:
 
 
 def main() -> None:
-    run_sections(deit, deit_long, deit_tight, cw, resnet, robust, memory)
+    run_sections(deit, deit_long, deit_tight, cw, resnet, robust, without_bfloat16, memory)
 
 
 if __name__ == "__main__":

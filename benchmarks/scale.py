@@ -58,7 +58,7 @@ def workers() -> Rows:
     """From the first stored cohort to the last, so start-up is left out. Needs two idle cores."""
     for options in (["--batch-size", "250"], ["--workers", "2"]):
         with tempfile.TemporaryDirectory() as name:
-            process = _evaluate(Path(name), 30_000, "--attack", "pgd:stop_early=false,steps=20", *options)
+            process = _evaluate(Path(name), 16_000, "--attack", "pgd:stop_early=false,steps=20", *options)
             seen: dict[int, float] = {}
             while process.poll() is None:
                 time.sleep(0.1)
@@ -70,7 +70,7 @@ def workers() -> Rows:
             first, last = min(parts for parts in seen if parts >= 2), max(seen)
             yield {
                 "workers": 2 if "--workers" in options else 1,
-                "images/s": 30_000 / last * (last - first) / (seen[last] - seen[first]),
+                "images/s": 16_000 / last * (last - first) / (seen[last] - seen[first]),
             }
 
 

@@ -63,10 +63,15 @@ def test_two_nodes_and_a_killed_worker_give_the_records_of_one_process(tmp_path,
 
 
 LISTENING = """
-import subprocess
+import re, subprocess
 
 def listening():
-    Path(__file__).with_name("sockets").write_bytes(subprocess.check_output(["ss", "-Hltnp"]))
+    def ours(line):  # other tests may be listening meanwhile
+        owners = [Path("/proc", pid, "cmdline") for pid in re.findall("pid=([0-9]+)", line)]
+        return any(re.search(b"ray|nets.py", owner.read_bytes()) for owner in owners if owner.exists())
+
+    lines = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines(keepends=True)
+    Path(__file__).with_name("sockets").write_text("".join(filter(ours, lines)))
     return convnet()
 """
 
@@ -88,10 +93,6 @@ def test_a_local_ray_listens_on_loopback_only(tmp_path):
         "1",
     ]
     subprocess.run(command, cwd=tmp_path, check=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
-    ours = [
-        line
-        for line in (tmp_path / "sockets").read_text().splitlines()
-        if any(name in line for name in ("ray", "gcs_server", "python"))
-    ]
+    ours = (tmp_path / "sockets").read_text().splitlines()
     assert any("gcs_server" in line for line in ours)
     assert [line for line in ours if "127.0.0.1" not in line.split()[3]] == []

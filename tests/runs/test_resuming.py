@@ -133,7 +133,7 @@ def suffer(folder, data, mishap):
     evaluate(folder / "unbroken")
     work = sum(seconds for (seconds,) in stored(folder / "unbroken", "SELECT seconds FROM parts"))
     for attempt in range(20 if mishap == "kill" else 3):
-        moment = moments.uniform(0.001, work / 12)
+        moment = moments.uniform(0.001, work / 16)
         if (child := os.fork()) == 0:
             try:
                 if mishap == "kill":
