@@ -90,6 +90,7 @@ def attack(
             torch.full((len(clean),), UNLABELLED) if labels is None else checked_labels(labels, len(clean))
         )
         steps = 1 if chosen.name in ("fgsm", "noise") else getattr(chosen, "steps", WORTH_A_TRIAL)
+        steps *= getattr(chosen, "rivals", 1)
         precision = study.precision if steps * len(clean) >= WORTH_A_TRIAL else "fp32"
         with borrow(classifier, device) as borrowed:
             engine, dice = (

@@ -81,5 +81,10 @@ class MinNorm(ClassifierAttack):
         for other in others:
             nearer = distance(other) < distance(best)
             best.put(nearer, other.take(nearer))
+        # Rounding would blur distances that are often a fraction of a grey level.
+        smooth.engine = smooth.engine.in_float32()
         best = hug(None, self.steps, cosine(0.5, 0.02), best.inputs)
+        if len(rows := (~best.fooled).nonzero()[:, 0]):  # unbroken would mean robust at any budget
+            smooth = smooth.take(rows)
+            best.put(rows, hug(None, 6 * self.steps, cosine(1, 0.02)))
         return settle(problem, best)
