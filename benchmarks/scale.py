@@ -56,7 +56,7 @@ def growth() -> Rows:
 
 def workers() -> Rows:
     """From the first stored cohort to the last, so start-up is left out. Needs two idle cores."""
-    for options in (["--batch-size", "250"], ["--workers", "2"]):
+    for options in (["--precision", "fp32"], ["--precision", "fp32", "--workers", "2"]):
         with tempfile.TemporaryDirectory() as name:
             process = _evaluate(Path(name), 16_000, "--attack", "pgd:stop_early=false,steps=20", *options)
             seen: dict[int, float] = {}
