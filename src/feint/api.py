@@ -75,17 +75,18 @@ def attack(
         {"models": spec, "data": "tensors", "eps": [] if eps is None else [eps], "norm": norm} | shared
     )
     chosen = ATTACKS.create(attack, **options)
-    (threat,) = tasks.get_task("classification").threats(chosen, study.norm, study.eps)
+    coarse = images.dtype == torch.uint8
+    task = tasks.get_task("classification")
+    (threat,) = task.threats(chosen, study.norm, study.eps, study.quantize or coarse)
 
     with seeded(study.seed), torch.inference_mode(False), torch.no_grad():
         classifier = tasks.load(training.trained_spec(ModelSpec.parse(spec)), task="classification")[1]
         home = home_of(classifier)
         device = choose_device(study.device or str(images.device if home.type == "cpu" else home))
         clean = checked_pixels(images).to(device, copy=True)
-        coarse = images.dtype == torch.uint8
-        if study.quantize or coarse:
+        if threat.quantize:
             clean = on_grid(clean)
-        threat = replace(threat, quantize=study.quantize or coarse, mask=_full_mask(mask, clean))
+        threat = replace(threat, mask=_full_mask(mask, clean))
         truth = (
             torch.full((len(clean),), UNLABELLED) if labels is None else checked_labels(labels, len(clean))
         )

@@ -210,3 +210,9 @@ def test_the_smallest_change_to_an_image_that_is_wrong_already_is_none(attack):
     images, labels = toys.labelled(model, 4)
     result = feint.attack(model, images, (labels + 1) % 5, attack, norm="l2", stop_early=False)
     assert torch.equal(result, images)
+
+
+def test_a_budget_too_small_for_the_grid_is_refused():
+    for images, options in [(toys.images(2), {"quantize": True}), ((toys.images(2) * 255).byte(), {})]:
+        with pytest.raises(feint.InputError, match="8-bit grid"):
+            feint.attack(toys.convnet(), images, eps=0.5 / 255, **options)
