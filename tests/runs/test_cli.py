@@ -252,3 +252,11 @@ def test_training_images_are_scored_only_on_request(cli, model, summary):
         (result,) = summary(split)["results"]
         assert result["n"] == count
         assert warning in result["warnings"][0]
+
+
+@pytest.mark.parametrize("attacks", [("noise", "fgsm"), ("fgsm", "noise")])
+def test_attacks_with_equal_options_keep_their_own_results(model, photos, attacks):
+    together = feint.evaluate(model, photos, list(attacks), eps=4 / 255).results
+    alone = [feint.evaluate(model, photos, attack, eps=4 / 255).results[0] for attack in attacks]
+    assert [result.metrics for result in together] == [result.metrics for result in alone]
+    assert together[0].metrics != together[1].metrics

@@ -101,9 +101,10 @@ class Workshop(ExitStack):
             trials[victim.label][1].spent = Spent()
             return trials[victim.label]
 
-        def craft(job: Job) -> tuple[str, str, str, float]:
+        def craft(job: Job) -> tuple[str, str, str, str, float]:
             return (
                 job.source.label,
+                job.attack.name,
                 job.attack.model_dump_json(exclude={"eps", "norm"}),
                 job.threat.norm,
                 job.threat.eps,
