@@ -68,6 +68,13 @@ def test_the_searchs_raft_is_the_same_function(name):
         assert close(rewritten(frames[:1], second, FAITHFUL), model(frames[:1], second), 1e-3)
 
 
+def test_a_frame_large_enough_for_checkpoints_has_the_same_gradient_when_rewritten():
+    model = feint.load_model("raft_small", options=UNTRAINED | {"iterations": 1}).requires_grad_(False)
+    frames = moving((376, 704))
+    rewritten = build(model, "fp32-rewritten", lambda network: network(*moving().split(1), FAITHFUL))
+    assert close(gradients(rewritten, frames, FAITHFUL)[1], gradients(model, frames)[1], 0.05)
+
+
 def test_a_users_torchvision_raft_gets_its_range_and_padding():
     network, frames = get_model("raft_small").eval(), moving((128, 134))
     padded = nn.functional.pad(2 * frames - 1, [1, 1, 0, 0], mode="replicate")

@@ -1,7 +1,8 @@
 """Rewrites that compute the same function sooner. They only ever touch the search's copy of a model."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.fusion import fuse_conv_bn_weights
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from feint.core.dice import seeded
 from feint.core.int8 import Int8Linear
@@ -145,3 +147,19 @@ class FasterOperators(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.faster.get(func, func)(*args, **(kwargs or {}))
+
+
+def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """An activation checkpoint that recomputes under the operator rewrites of its forward pass."""
+    modes = _get_current_function_mode_stack()
+
+    @contextmanager
+    def same_operators() -> Iterator[None]:
+        with ExitStack() as stack:
+            for mode in modes:
+                stack.enter_context(mode)
+            yield
+
+    return checkpoint(
+        function, *inputs, use_reentrant=False, context_fn=lambda: (nullcontext(), same_operators())
+    )

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
+from feint.core.rewrites import recomputed
 from feint.core.specs import IMAGENET
 from feint.flow.fields import resize_flow
 from feint.flow.models.zoo import Zoo
@@ -35,7 +35,7 @@ class PixelAdaptive(nn.Module):
             rows = slice(dy, dy + flow.shape[2])
             # Recomputing each row for the backward pass saves gigabytes on a full-size frame.
             row = guidance, around[:, :, rows], trusted[:, :, rows], kernels[:, :, dy]
-            total = total + checkpoint(_row_sum, *row, use_reentrant=False)
+            total = total + recomputed(_row_sum, *row)
         return total[:, :2] / total[:, 2:].clamp_min(TINY) + self.bias[:, None, None]
 
 
@@ -85,7 +85,7 @@ def flow_and_confidence(
             ((flow - before) * scale[:, None, None]).clamp(-RANGE, RANGE).round().long() + RANGE
         ).unbind(1)
         channel = ((2 * RANGE + 1) * dy + dx)[:, None]
-        chosen.append(checkpoint(_log_probability, level_logits.float(), channel, use_reentrant=False))
+        chosen.append(recomputed(_log_probability, level_logits.float(), channel))
         before = flow
     return before, torch.cat(chosen, dim=1)
 

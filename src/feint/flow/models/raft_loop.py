@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils.checkpoint import checkpoint
 
+from feint.core.rewrites import recomputed
 from feint.flow.fields import pixel_grid
 from feint.flow.models.correlation import Pyramid
 
@@ -18,11 +18,7 @@ def encode(encoder: nn.Module, frames: Tensor) -> Tensor:
     """In float32, a large frame's activations take gigabytes, so the backward pass computes them again."""
     frames = frames.contiguous(memory_format=_LAYOUT)
     large = frames[0, 0].numel() > LARGE_FRAME and not torch.is_autocast_enabled(frames.device.type)
-    return (
-        checkpoint(encoder, frames, use_reentrant=False)
-        if large and frames.requires_grad
-        else encoder(frames)
-    )
+    return recomputed(encoder, frames) if large and frames.requires_grad else encoder(frames)
 
 
 def refine(
