@@ -21,8 +21,8 @@ from torch.nn import functional as F
 import feint
 from benchmarks.timing import SHARED, show, timed
 from feint.core.specs import DataSpec
-from feint.flow.data import Pair, open_pairs
-from feint.flow.regions import region
+from feint.flow.data.pairs import Pair, open_pairs
+from feint.flow.data.regions import region
 
 KITTI = SHARED / "data/kitti2015"
 WEIGHTS = SHARED / "data/weights/flow/raft-small.pth"

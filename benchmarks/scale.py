@@ -55,7 +55,7 @@ def growth() -> Rows:
 
 
 def workers() -> Rows:
-    """From the first stored cohort to the last, so start-up is left out. Needs two idle cores."""
+    """From the first stored shard to the last, so start-up is left out. Needs two idle cores."""
     for options in (["--precision", "fp32"], ["--precision", "fp32", "--workers", "2"]):
         with tempfile.TemporaryDirectory() as name:
             process = _evaluate(Path(name), 16_000, "--attack", "pgd:stop_early=false,steps=20", *options)
@@ -75,7 +75,7 @@ def workers() -> Rows:
 
 
 def store() -> Rows:
-    from feint.core.summary import Spent
+    from feint.core.summary import Cost
     from feint.runs.store import Part, Store
 
     record = {
@@ -103,7 +103,7 @@ def store() -> Rows:
                     [],
                     [],
                     None,
-                    Spent(),
+                    Cost(),
                     "bf16",
                 )
             )

@@ -12,7 +12,7 @@ import numpy as np
 
 import feint
 from benchmarks.timing import SHARED, show
-from feint.core.images import SUFFIXES, open_image
+from feint.core.io.images import SUFFIXES, open_image
 from feint.core.summary import Result
 from feint.tracking.demo import write_clip
 

@@ -14,13 +14,13 @@ from onnx2torch import convert
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from feint.core.vision.boxes import iou
 from feint.tracking import Box, CropTracker
 from feint.tracking.attacks.iou import RECALL, SIDESTEP, saturated, votes
 from feint.tracking.attacks.rtaa import PseudoLabels
-from feint.tracking.boxes import iou
-from feint.tracking.clips import Clip
-from feint.tracking.frames import Window
-from feint.tracking.tracker import State
+from feint.tracking.data.clips import Clip
+from feint.tracking.data.frames import Window
+from feint.tracking.models.tracker import State
 
 CPU = torch.device("cpu")
 

@@ -24,19 +24,19 @@ from benchmarks.timing import show, timed
 from benchmarks.tracking import OTB, WEIGHTS
 from feint.core.engine import Engine
 from feint.core.specs import DataSpec
-from feint.core.task import Cohort
-from feint.core.threat import Threat
+from feint.core.task import Shard
+from feint.core.threats.base import Threat
 from feint.tracking import CropTracker
-from feint.tracking.data import Clips, open_clips
+from feint.tracking.data.sequences import Clips, open_clips
 from feint.tracking.demo import photo
+from feint.tracking.evaluation import SequenceEvaluation
 from feint.tracking.models.transt import TransT
 from feint.tracking.task import TASK
-from feint.tracking.trial import SequenceTrial
 
 EPS = 10 / 255
 
 
-def trials(tracker: CropTracker, frames: int, positions: list[int]) -> list[SequenceTrial]:
+def trials(tracker: CropTracker, frames: int, positions: list[int]) -> list[SequenceEvaluation]:
     """The first frames of some OTB sequences, with the engine tuned."""
     clips = map(open_clips(DataSpec(path=OTB)).clip, positions)
     data = Clips(
@@ -44,13 +44,14 @@ def trials(tracker: CropTracker, frames: int, positions: list[int]) -> list[Sequ
     )
     engine, device = Engine(tracker.eval().requires_grad_(False)), torch.device("cpu")
     made = [
-        TASK.trial(Cohort(tracker, engine, device, data, [i], 0, False, False)) for i in range(len(positions))
+        TASK.evaluation(Shard(tracker, engine, device, data, [i], 0, False, False))
+        for i in range(len(positions))
     ]
     ours(made[0], "rtaa:steps=1")
     return made
 
 
-def ours(trial: SequenceTrial, attack: str, eps: float = EPS) -> float:
+def ours(trial: SequenceEvaluation, attack: str, eps: float = EPS) -> float:
     """Returns the queries used."""
     (record,) = trial.attack(TASK.attacks.create(attack), Threat("linf", eps), keep_inputs=False).records
     return record.get("queries", 0) * (record["frames"] - 1)
@@ -112,7 +113,7 @@ def transt() -> None:
     row = race(
         "transt", "rtaa", [(partial(plain.rtaa, tracker, trial.clip, EPS), partial(ours, trial, "rtaa"))]
     )
-    show([row | {"precision": trial.cohort.engine.plan}])
+    show([row | {"precision": trial.shard.engine.plan}])
 
 
 def write_video(path: Path, frames: int) -> None:

@@ -20,10 +20,10 @@ from torch import Tensor, nn
 
 import feint
 from benchmarks.timing import SHARED, show, timed
-from feint.classification.layouts import open_images
-from feint.core.lesson import Recipe
+from feint.classification.data.layouts import open_images
+from feint.core.io.weights import read_weights
 from feint.core.specs import DataSpec, ModelSpec
-from feint.core.weights import read_weights
+from feint.core.training import Recipe
 from feint.training import train
 
 DATA = SHARED / "data/cifar10"

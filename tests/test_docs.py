@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from feint import tasks
-from feint.runs.jobs import check_size, list_jobs
+from feint.runs.plan import check_size, list_jobs
 from feint.runs.study import read_study
 
 ROOT = Path(__file__).parents[1]

@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from feint import tasks, training
 from feint.classification.attacks import ATTACKS
-from feint.classification.sources import UNLABELLED, checked_labels
-from feint.classification.verdicts import Batch
-from feint.core.borrow import borrow, choose_device, home_of
-from feint.core.dice import Dice, seeded
+from feint.classification.attacks.batch import ImageBatch
+from feint.classification.data.sources import UNLABELLED, checked_labels
 from feint.core.engine import Engine
+from feint.core.engine.devices import choose_device, device_of, frozen_eval
 from feint.core.errors import Inconclusive, InputError
-from feint.core.images import checked_pixels, on_grid
-from feint.core.lesson import Recipe
+from feint.core.io.images import checked_pixels, on_grid
 from feint.core.parts import Choice, Settings, split_choice
+from feint.core.randomness import Dice, seeded
 from feint.core.specs import DataSpec, ModelSpec
-from feint.core.threat import LEVELS
+from feint.core.threats.base import LEVELS
+from feint.core.training import Recipe
 from feint.report import write_report
 from feint.runs.evaluation import Evaluation
 from feint.runs.gate import failures
@@ -81,7 +81,7 @@ def attack(
 
     with seeded(study.seed), torch.inference_mode(False), torch.no_grad():
         classifier = tasks.load(training.trained_spec(ModelSpec.parse(spec)), task="classification")[1]
-        home = home_of(classifier)
+        home = device_of(classifier)
         device = choose_device(study.device or str(images.device if home.type == "cpu" else home))
         clean = checked_pixels(images).to(device, copy=True)
         if threat.quantize:
@@ -93,12 +93,12 @@ def attack(
         steps = 1 if chosen.name in ("fgsm", "noise") else getattr(chosen, "steps", WORTH_A_TRIAL)
         steps *= getattr(chosen, "rivals", 1)
         precision = study.precision if steps * len(clean) >= WORTH_A_TRIAL else "fp32"
-        with borrow(classifier, device) as borrowed:
+        with frozen_eval(classifier, device) as frozen:
             engine, dice = (
-                Engine(borrowed, precision, study.batch_size),
+                Engine(frozen, precision, study.batch_size),
                 Dice.of(study.seed, range(len(clean)), device),
             )
-            batch = Batch(
+            batch = ImageBatch(
                 engine,
                 clean,
                 truth.to(device, copy=True),
@@ -109,7 +109,7 @@ def attack(
             result = batch.attack(
                 chosen, threat, None if targets is None else checked_labels(targets, len(clean)).to(device)
             )
-    if result.blind is not None and result.blind.float().mean() > 0.5:
+    if result.zero_gradient is not None and result.zero_gradient.float().mean() > 0.5:
         raise Inconclusive("no usable gradient: it is zero or NaN at every step; `auto` works round this")
     if coarse:
         return (result.images * LEVELS).round().to(images)

@@ -9,10 +9,10 @@ from torch import nn
 
 from feint.core import plugins
 from feint.core.errors import InputError, unknown
+from feint.core.io.weights import load_weights, read_weights
 from feint.core.parts import Registry
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.task import Defence, Task
-from feint.core.weights import load_weights, read_weights
 
 NAMES = ("classification", "tracking", "flow")
 

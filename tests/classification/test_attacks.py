@@ -116,11 +116,11 @@ def test_fabs_projection_matches_pyautoattack(norm):
 
 @pytest.mark.parametrize("norm", ["Linf", "L2"])
 def test_apgds_steps_match_pyautoattack(norm):
-    from feint.classification.objectives import Misclassify
+    from feint.classification.attacks.objectives import Misclassify
+    from feint.core.attacks.search import search
     from feint.core.engine import Engine
-    from feint.core.search import search
     from feint.core.steps import AutoStep
-    from feint.core.threat import Threat
+    from feint.core.threats.base import Threat
 
     peer = pytest.importorskip("pyautoattack.autopgd_base").APGDAttack
     model, eps = toys.convnet().requires_grad_(False), EPS[norm.lower()] / 20

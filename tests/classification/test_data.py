@@ -11,9 +11,9 @@ from scipy.io import savemat
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import feint
-from feint.classification.archives import write_archive
-from feint.classification.labels import imagenet_classes, match_classes
-from feint.classification.layouts import open_images
+from feint.classification.data.archives import write_archive
+from feint.classification.data.labels import imagenet_classes, match_classes
+from feint.classification.data.layouts import open_images
 from feint.core.specs import DataSpec
 from tests import toys
 from tests.core.test_files import Program

@@ -4,10 +4,10 @@ import json
 import pytest
 import torch
 
-from feint.classification.fan import SIZES, create_fan, official_keys
+from feint.classification.models.fan import SIZES, create_fan, official_keys
+from feint.core.engine.precision import build
 from feint.core.errors import InputError
-from feint.core.precision import build
-from feint.core.weights import load_weights, read_weights
+from feint.core.io.weights import load_weights, read_weights
 from tests.parity import seeded_normal, synthetic_weights
 
 TINY = ["fan_tiny_12_p16_224", "fan_tiny_8_p4_hybrid"]

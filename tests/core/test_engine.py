@@ -5,15 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from feint.classification.models import Classifier
-from feint.classification.objectives import Misclassify
-from feint.core.dice import Dice, seeded
+from feint.classification.attacks.objectives import Misclassify
+from feint.classification.models.classifier import Classifier
+from feint.core.attacks.search import search
 from feint.core.engine import Engine
-from feint.core.precision import build
-from feint.core.rewrites import FasterOperators
-from feint.core.search import search
+from feint.core.engine.precision import build
+from feint.core.engine.rewrites import FasterOperators
+from feint.core.randomness import Dice, seeded
 from feint.core.steps import Steepest, UntilCycle, constant
-from feint.core.threat import Threat
+from feint.core.threats.base import Threat
 from tests import toys
 
 

@@ -15,9 +15,9 @@ from scipy.stats import binomtest, bootstrap
 
 from feint.core import stats
 from feint.core.errors import InputError
-from feint.core.files import entries, read_text, safe_name
-from feint.core.images import read_image, write_png
-from feint.core.weights import read_weights
+from feint.core.io.files import entries, read_text, safe_name
+from feint.core.io.images import read_image, write_png
+from feint.core.io.weights import read_weights
 
 COLOURS = np.random.RandomState(0).randint(0, 256, (6, 4, 3), dtype=np.uint8)
 GREYS = COLOURS[..., 0]

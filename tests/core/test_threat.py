@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 
-from feint.core.dice import Dice
 from feint.core.errors import InputError
-from feint.core.threat import Threat
+from feint.core.randomness import Dice
+from feint.core.threats.base import Threat
 
 
 @st.composite

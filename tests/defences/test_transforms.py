@@ -9,10 +9,10 @@ from PIL import Image
 from scipy import ndimage
 from skimage import exposure, filters
 
-from feint.core.dice import seeded
 from feint.core.errors import InputError
-from feint.core.images import to_image, to_tensor
+from feint.core.io.images import to_image, to_tensor
 from feint.core.parts import Registry
+from feint.core.randomness import seeded
 from feint.core.task import Defence
 from feint.defences import DEFENCES, FOR_CLASSIFIERS
 

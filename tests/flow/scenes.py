@@ -9,7 +9,7 @@ from PIL import Image
 from torch import nn
 from torch.nn import functional as F
 
-from feint.core.images import on_grid, write_png
+from feint.core.io.images import on_grid, write_png
 
 SIZE = (30, 45)
 MOTION = (2, -1)

@@ -5,12 +5,12 @@ import torch
 from torch import nn
 
 import feint
-from feint.core.borrow import borrow
 from feint.core.engine import Engine
+from feint.core.engine.devices import frozen_eval
 from feint.core.errors import InputError
 from feint.core.specs import DataSpec
-from feint.core.task import Cohort
-from feint.core.threat import Threat
+from feint.core.task import Shard
+from feint.core.threats.base import Threat
 from feint.flow.attacks import ATTACKS, FlowAttack
 from feint.flow.attacks.plain import EndPointError
 from feint.flow.task import TASK
@@ -23,10 +23,10 @@ BOX = "15,12,15,12"
 
 def attacked(model, data, attack, threat, precision="fp32", seed=0):
     """The first pair's clean frames and the outcome."""
-    with borrow(feint.load_model(model), CPU) as model:
+    with frozen_eval(feint.load_model(model), CPU) as model:
         pairs = TASK.open_data(DataSpec(path=data), model)
-        trial = TASK.trial(
-            Cohort(model, Engine(model, precision), CPU, pairs, [0], seed, threat.quantize, False)
+        trial = TASK.evaluation(
+            Shard(model, Engine(model, precision), CPU, pairs, [0], seed, threat.quantize, False)
         )
         return trial.pair.frames, trial.attack(ATTACKS.create(attack, detect=False), threat, keep_inputs=True)
 

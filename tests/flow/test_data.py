@@ -10,12 +10,12 @@ from hypothesis.strategies import floats, integers, just, one_of, tuples
 from PIL import Image
 
 from feint.core.errors import InputError
-from feint.core.images import to_image, write_png
+from feint.core.io.images import to_image, write_png
 from feint.core.specs import DataSpec
-from feint.flow.data import NO_TRUTH, open_pairs
-from feint.flow.formats import read_flow, write_flo
-from feint.flow.labels import CATEGORIES, classes
-from feint.flow.regions import region
+from feint.core.vision.label_maps import CATEGORIES, classes
+from feint.flow.data.formats import read_flow, write_flo
+from feint.flow.data.pairs import NO_TRUTH, open_pairs
+from feint.flow.data.regions import region
 from feint.flow.task import TASK
 from tests.flow.scenes import (
     CAR,

@@ -6,11 +6,11 @@ from torch.nn import functional as F
 
 import feint
 from feint.core.specs import DataSpec
-from feint.flow.data import open_pairs
-from feint.flow.detectors import detector_scores
+from feint.flow.charts.pictures import colour_wheel
+from feint.flow.data.pairs import open_pairs
 from feint.flow.fields import pixel_grid
-from feint.flow.measures import HORIZON, accuracy, collision_errors, expansion, time_to_collision
-from feint.flow.pictures import colour_wheel
+from feint.flow.metrics.detectors import detector_scores
+from feint.flow.metrics.measures import HORIZON, accuracy, collision_errors, expansion, time_to_collision
 from tests.flow.scenes import moving, true_flow
 from tests.parity import seeded_normal
 

@@ -9,16 +9,16 @@ from torchvision.models import get_model
 from torchvision.models.optical_flow.raft import CorrBlock
 
 import feint
-from feint.core.dice import Dice, seeded
 from feint.core.engine import Engine
+from feint.core.engine.precision import build
 from feint.core.errors import InputError
-from feint.core.precision import build
+from feint.core.randomness import Dice, seeded
 from feint.core.specs import DataSpec
-from feint.core.threat import Threat
+from feint.core.threats.base import Threat
 from feint.flow.attacks import ATTACKS
-from feint.flow.data import Pair, open_pairs
+from feint.flow.data.pairs import Pair, open_pairs
 from feint.flow.fields import length, pixel_grid
-from feint.flow.measures import accuracy
+from feint.flow.metrics.measures import accuracy
 from feint.flow.models.base import FAITHFUL, THROUGH
 from feint.flow.models.correlation import Pyramid
 from feint.flow.models.ppac import Refiner, flow_and_confidence

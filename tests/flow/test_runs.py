@@ -7,16 +7,16 @@ import torch
 from torchvision.models import get_model
 
 import feint
-from feint.core.dice import seeded
 from feint.core.errors import InputError
-from feint.core.lesson import Recipe
+from feint.core.io.weights import read_weights
+from feint.core.randomness import seeded
 from feint.core.specs import DataSpec
-from feint.core.weights import read_weights
+from feint.core.training import Recipe
 from feint.flow import demo
 from feint.flow.fields import warp
-from feint.flow.lesson import lesson
 from feint.flow.task import TASK
-from feint.runs.jobs import list_jobs
+from feint.flow.training import training_task
+from feint.runs.plan import list_jobs
 from feint.runs.study import read_study
 from tests.flow.scenes import (
     CAR,
@@ -142,7 +142,7 @@ def test_adversarial_training_beats_clean_training_under_attack(tmp_path, loss):
 
 def test_mirrored_crops_keep_their_flow_true(kitti):
     data = TASK.open_data(DataSpec(path=kitti), None)
-    teacher = lesson(TASK, feint.load_model(Linear()), data, Recipe())
+    teacher = training_task(TASK, feint.load_model(Linear()), data, Recipe())
     with seeded("crops"):
         crops = [teacher.crop(data.read(0), (20, 30)) for _ in range(8)]
     assert {crop.truth[0, 0, -1, 0].item() for crop in crops} == {2, -2}

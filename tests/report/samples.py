@@ -19,7 +19,7 @@ from feint.core.figures import (
     Table,
 )
 from feint.core.stats import Estimate, rate
-from feint.core.summary import SUMMARY_FILE, Comparison, Metric, Result, Spent, Summary
+from feint.core.summary import SUMMARY_FILE, Comparison, Cost, Metric, Result, Summary
 
 MEASURES = {
     "robust_accuracy": Metric(
@@ -39,7 +39,7 @@ def result(model="net", attack="pgd", levels=4, robust=20, clean=90, **fields):
         "success_rate": rate(clean - robust, clean),
     }
     usual = {"task": "classification", "data": "photos", "norm": "linf", "n": 100, "metrics": metrics}
-    usual |= {"headline": "robust_accuracy", "cost": Spent(seconds=3.14, forward=1420, backward=170)}
+    usual |= {"headline": "robust_accuracy", "cost": Cost(seconds=3.14, forward=1420, backward=170)}
     return Result(model=model, attack=attack, eps=levels / 255, **usual | fields)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import feint
 from feint.classification import task
-from feint.runs.cluster import private_ray
+from feint.runs.ray import private_ray
 from tests import toys
 from tests.runs.test_resuming import stored
 
@@ -43,7 +43,7 @@ def watched():
 
 
 def test_two_nodes_and_a_killed_worker_give_the_records_of_one_process(tmp_path, monkeypatch):
-    monkeypatch.setitem(task.COHORT_LIMIT, "cpu", 8)
+    monkeypatch.setitem(task.SHARD_LIMIT, "cpu", 8)
     (tmp_path / "nets.py").write_text(Path(toys.__file__).read_text() + WATCHED)
     model, data = f"{tmp_path}/nets.py:watched", toys.write_npz(tmp_path / "data.npz", 64)
     feint.evaluate(model, data, out=tmp_path / "alone", **OPTIONS)

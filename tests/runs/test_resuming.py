@@ -14,15 +14,15 @@ import torch
 
 import feint
 from feint.classification import task
-from feint.core.folder import claim
+from feint.core.io.folder import claim
 from feint.runs.store import Store
 from tests import toys
 
 
 @pytest.fixture(autouse=True)
-def small_cohorts(monkeypatch):
-    monkeypatch.setitem(task.COHORT_LIMIT, "cpu", 8)
-    monkeypatch.setitem(task.COHORT_LIMIT, "cuda", 8)
+def small_shards(monkeypatch):
+    monkeypatch.setitem(task.SHARD_LIMIT, "cpu", 8)
+    monkeypatch.setitem(task.SHARD_LIMIT, "cuda", 8)
 
 
 def stored(folder, query="SELECT job, example, record FROM records ORDER BY 1, 2"):
@@ -115,7 +115,7 @@ def test_foreign_files_and_a_second_process_are_refused(cli, model, photos):
 
 def suffer(folder, data, mishap):
     """Run under 20 kills or 3 full disks, then to the end. Forked, so that each attempt starts at once."""
-    task.COHORT_LIMIT["cpu"] = 8
+    task.SHARD_LIMIT["cpu"] = 8
     torch.set_num_threads(1)
     moments = random.Random(0)
 

@@ -7,16 +7,16 @@ import torch
 from safetensors.torch import save_file
 
 import feint
-from feint.core.dice import Dice
 from feint.core.engine import Engine
-from feint.core.images import read_image
-from feint.core.threat import Threat
+from feint.core.io.images import read_image
+from feint.core.randomness import Dice
+from feint.core.threats.base import Threat
 from feint.tracking import Box, Frame, TrackerAttack, View
 from feint.tracking.attacks import ATTACKS
 from feint.tracking.attacks.generator import Generator
+from feint.tracking.attacks.view import Attacker
 from feint.tracking.models.correlation import Correlation
 from feint.tracking.models.mixformer import MixFormer
-from feint.tracking.view import Attacker
 from tests.tracking.toys import Centroid, Spotter, true_boxes, write_rows, write_sequence, write_video
 
 EPS = 10 / 255

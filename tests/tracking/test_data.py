@@ -7,10 +7,10 @@ from PIL import Image
 
 from feint.core.errors import InputError
 from feint.core.specs import DataSpec
-from feint.tracking.annotations import read_regions
-from feint.tracking.clips import Clip
-from feint.tracking.data import is_tracking_data, open_clips
-from feint.tracking.layouts import write_annotations
+from feint.tracking.data.annotations import read_regions
+from feint.tracking.data.clips import Clip
+from feint.tracking.data.layouts import write_annotations
+from feint.tracking.data.sequences import is_tracking_data, open_clips
 from tests.tracking.toys import draw, true_boxes, write_frames, write_rows, write_sequence, write_video
 
 CPU = torch.device("cpu")

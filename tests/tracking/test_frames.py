@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from feint.core.errors import InputError
-from feint.core.video import count_frames, read_frames
+from feint.core.io.video import count_frames, read_frames
 from feint.tracking import Box, Frame
-from feint.tracking.frames import Window
+from feint.tracking.data.frames import Window
 from tests.tracking.toys import draw, true_boxes, write_video
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (60, 80, 3), dtype=np.uint8)

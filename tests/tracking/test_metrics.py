@@ -4,8 +4,9 @@ import json
 import numpy as np
 import pytest
 
-from feint.tracking import Box, onepass, records, vot
-from feint.tracking.clips import Clip, polygon_box
+from feint.tracking import Box
+from feint.tracking.data.clips import Clip, polygon_box
+from feint.tracking.metrics import onepass, records, vot
 from feint.tracking.protocol import Track
 
 

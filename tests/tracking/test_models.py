@@ -10,10 +10,10 @@ from torch import nn
 import feint
 from feint.tracking import Box, Candidates, Frame
 from feint.tracking.attacks.generator import load_generator
-from feint.tracking.frames import Window
+from feint.tracking.data.frames import Window
 from feint.tracking.models.mixformer import MixFormer, precise_pool
+from feint.tracking.models.tracker import State
 from feint.tracking.models.transt import TransT
-from feint.tracking.tracker import State
 from tests.parity import seeded_normal, synthetic_weights
 
 FRAME = Frame(np.full((200, 300, 3), (10, 20, 31), np.uint8))

@@ -6,7 +6,7 @@ from torch import nn
 
 from feint.core.engine import Engine
 from feint.core.errors import InputError
-from feint.core.onnx import load_onnx
+from feint.core.onnx.graph import load_onnx
 from tests.parity import seeded_normal
 
 onnx = pytest.importorskip("onnx")

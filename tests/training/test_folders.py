@@ -13,7 +13,7 @@ import feint
 from feint import tasks
 from feint.core.errors import InputError
 from feint.core.figures import FIGURES
-from feint.core.images import write_png
+from feint.core.io.images import write_png
 from feint.core.specs import DataSpec, ModelSpec
 from feint.training import read_manifest, trained_spec, unseen
 from tests.training.toys import EPS, built, linear, run, save_two_cues, two_cues

@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from feint.classification.attacks.gradient import Pgd
-from feint.classification.augmentation import augment
-from feint.classification.lesson import ClassifierLesson, FastFgsm, QuickPgd
-from feint.core.dice import Dice
+from feint.classification.data.augmentation import augment
+from feint.classification.training import ClassifierTraining, FastFgsm, QuickPgd
 from feint.core.errors import InputError
+from feint.core.randomness import Dice
 from feint.core.stats import rate
 from tests.training.toys import EPS, built, convnet, linear, run, two_cues
 
@@ -58,14 +58,14 @@ def test_the_defaults_harden_a_network_from_scratch(tmp_path):
 
 @pytest.fixture
 def batches(monkeypatch):
-    """Every batch that the trainer asks for, with what the lesson made of it."""
-    seen, examples = [], ClassifierLesson.examples
+    """Every batch that the trainer asks for, with what the training_task made of it."""
+    seen, examples = [], ClassifierTraining.examples
 
     def watched(self, batch):
         seen.append((batch, examples(self, batch)))
         return seen[-1][1]
 
-    monkeypatch.setattr(ClassifierLesson, "examples", watched)
+    monkeypatch.setattr(ClassifierTraining, "examples", watched)
     return seen
 
 
@@ -96,9 +96,7 @@ def test_the_mix_the_stages_and_the_ramp_are_followed(tmp_path, batches):
 
 def test_each_epoch_meets_every_training_example_once_and_no_other(tmp_path, batches):
     manifest = run(built(linear), two_cues(100), tmp_path, attacks="none", batch_size=27)
-    first, second = (
-        [i for batch, _ in part for i in batch.cohort.ids] for part in (batches[:3], batches[3:])
-    )
+    first, second = ([i for batch, _ in part for i in batch.shard.ids] for part in (batches[:3], batches[3:]))
     assert first != second and sorted(first) == sorted(second)
     assert (len(first), len(manifest.validation), len(manifest.test)) == (81, 9, 10)
     assert sorted(first + manifest.validation + manifest.test, key=int) == [str(i) for i in range(100)]
@@ -106,7 +104,7 @@ def test_each_epoch_meets_every_training_example_once_and_no_other(tmp_path, bat
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_examples_are_made_against_the_current_weights(tmp_path, monkeypatch, precision):
-    loss, agreement = ClassifierLesson.loss, []
+    loss, agreement = ClassifierTraining.loss, []
 
     def watched(self, examples):
         clean, labels, attacked = examples
@@ -115,13 +113,13 @@ def test_examples_are_made_against_the_current_weights(tmp_path, monkeypatch, pr
         agreement.append(float(((attacked - clean).flatten(1).sign() == worst).float().mean()))
         return loss(self, examples)
 
-    monkeypatch.setattr(ClassifierLesson, "loss", watched)
+    monkeypatch.setattr(ClassifierTraining, "loss", watched)
     run(built(linear), two_cues(200), tmp_path, lr=0.05, precision=precision)
     assert len(agreement) == 12 and min(agreement) > 0.95
 
 
 def test_the_trades_loss_is_the_papers(tmp_path, monkeypatch):
-    loss, pairs = ClassifierLesson.loss, []
+    loss, pairs = ClassifierTraining.loss, []
 
     def watched(self, examples):
         clean, labels, attacked = examples
@@ -130,7 +128,7 @@ def test_the_trades_loss_is_the_papers(tmp_path, monkeypatch):
         pairs.append((loss(self, examples), expected))
         return pairs[-1][0]
 
-    monkeypatch.setattr(ClassifierLesson, "loss", watched)
+    monkeypatch.setattr(ClassifierTraining, "loss", watched)
     run(built(linear), two_cues(60), tmp_path, loss="trades", beta=3)
     torch.testing.assert_close(*pairs[-1])
 
@@ -143,7 +141,7 @@ def scripted(monkeypatch, scores):
         judged.append({name: values.cpu().clone() for name, values in self.learner.state_dict().items()})
         return {"robust_accuracy": rate(next(remaining), 100)}
 
-    monkeypatch.setattr(ClassifierLesson, "summarise", summarise)
+    monkeypatch.setattr(ClassifierTraining, "summarise", summarise)
     return judged
 
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from feint.classification.lesson import ClassifierLesson
+from feint.classification.training import ClassifierTraining
 from feint.core.errors import InputError
 from feint.training import read_manifest, trainer
 from tests.training.toys import built, convnet, linear, run, save_two_cues, two_cues
@@ -36,7 +36,7 @@ def history(folder):
 
 
 def interrupt_every(monkeypatch, updates):
-    loss, count = ClassifierLesson.loss, 0
+    loss, count = ClassifierTraining.loss, 0
 
     def interrupted(self, examples):
         nonlocal count
@@ -44,7 +44,7 @@ def interrupt_every(monkeypatch, updates):
             raise KeyboardInterrupt
         return loss(self, examples)
 
-    monkeypatch.setattr(ClassifierLesson, "loss", interrupted)
+    monkeypatch.setattr(ClassifierTraining, "loss", interrupted)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_a_kill_at_each_write_loses_nothing(tmp_path):
     ],
 )
 def test_nan_stops_training_and_keeps_the_last_good_checkpoint(tmp_path, monkeypatch, spoil, words):
-    loss, kept = ClassifierLesson.loss, []
+    loss, kept = ClassifierTraining.loss, []
 
     def spoiled(self, examples):
         if not (tmp_path / "state.safetensors").exists():
@@ -116,7 +116,7 @@ def test_nan_stops_training_and_keeps_the_last_good_checkpoint(tmp_path, monkeyp
         return spoil(loss(self, examples))
 
     with monkeypatch.context() as patch:
-        patch.setattr(ClassifierLesson, "loss", spoiled)
+        patch.setattr(ClassifierTraining, "loss", spoiled)
         with pytest.raises(
             InputError, match=f"update 4 of 6, in epoch 2: .*{words}.*lower --lr.*holds epoch 1"
         ):

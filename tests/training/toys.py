@@ -4,8 +4,8 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from feint.core.lesson import Recipe
 from feint.core.specs import DataSpec, ModelSpec
+from feint.core.training import Recipe
 from feint.training import train
 
 EPS = 0.05

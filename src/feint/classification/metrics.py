@@ -26,7 +26,7 @@ METRICS = {
 
 def robust(record: Record) -> float | None:
     """An image that the attack could not get a grip on is not evidence of robustness."""
-    return 0.0 if record.get("blind") else record.get("robust")
+    return 0.0 if record.get("zero_gradient") else record.get("robust")
 
 
 def summarise(records: Sequence[Record]) -> dict[str, Estimate]:
@@ -54,16 +54,18 @@ def summarise(records: Sequence[Record]) -> dict[str, Estimate]:
 
 
 def inconclusive(records: Sequence[Record]) -> str | None:
-    blind = sum(bool(record.get("blind")) for record in records)
-    if blind > BLIND_SHARE * len(records):
-        return f"no usable gradient for {blind} of {len(records)} images: it is zero or NaN at every step"
+    zero_gradient = sum(bool(record.get("zero_gradient")) for record in records)
+    if zero_gradient > BLIND_SHARE * len(records):
+        return f"no usable gradient for {zero_gradient} of {len(records)} images: it is zero or NaN at every step"
     return None
 
 
 def caveats(records: Sequence[Record]) -> list[str]:
     warnings = []
-    if blind := sum(bool(record.get("blind")) for record in records):
-        warnings.append(f"The gradient was zero or NaN for {blind} images; they are not counted as robust.")
+    if zero_gradient := sum(bool(record.get("zero_gradient")) for record in records):
+        warnings.append(
+            f"The gradient was zero or NaN for {zero_gradient} images; they are not counted as robust."
+        )
     clean, chance = rate(sum(record["clean"] for record in records), len(records)), 1 / records[0]["classes"]
     if clean.value <= chance + min(0.1, max(chance / 2, 0.03)):
         warnings.append(

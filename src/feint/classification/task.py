@@ -9,18 +9,18 @@ from torch import nn
 
 from feint.classification import metrics
 from feint.classification.attacks import ATTACKS
-from feint.classification.data import Examples
-from feint.classification.layouts import open_images
-from feint.classification.loading import MODELS, load_classifier
-from feint.classification.models import Classifier
-from feint.classification.trial import ImageTrial
+from feint.classification.data.examples import Examples
+from feint.classification.data.layouts import open_images
+from feint.classification.evaluation import ImageEvaluation
+from feint.classification.models.classifier import Classifier
+from feint.classification.models.loading import MODELS, load_classifier
 from feint.core.figures import Figure, Gallery, Lines, Series
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
-from feint.core.task import Cohort, Defence, Finished, Record, Task, Trial
+from feint.core.task import Defence, Finished, Record, Shard, ShardEvaluation, Task
 
-COHORT_VALUES = {"cpu": 5_000_000, "cuda": 80_000_000}  # 33 and 531 photos of 224 x 224
-COHORT_LIMIT = {"cpu": 500, "cuda": 4000}
+SHARD_VALUES = {"cpu": 5_000_000, "cuda": 80_000_000}  # 33 and 531 photos of 224 x 224
+SHARD_LIMIT = {"cpu": 500, "cuda": 4000}
 
 
 class Classification(Task):
@@ -49,12 +49,12 @@ class Classification(Task):
         defended.defence = defence
         return defended
 
-    def cohort_size(self, data: Examples, device: torch.device) -> int:
+    def shard_size(self, data: Examples, device: torch.device) -> int:
         kind = "cuda" if device.type == "cuda" else "cpu"
-        return min(max(COHORT_VALUES[kind] // data.shape.numel(), 1), COHORT_LIMIT[kind])
+        return min(max(SHARD_VALUES[kind] // data.shape.numel(), 1), SHARD_LIMIT[kind])
 
-    def trial(self, cohort: Cohort) -> Trial:
-        return ImageTrial(cohort)
+    def evaluation(self, shard: Shard) -> ShardEvaluation:
+        return ImageEvaluation(shard)
 
     def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
         return metrics.summarise(records)

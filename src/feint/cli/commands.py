@@ -41,7 +41,7 @@ class _Train(click.Command):
     """Takes its options from the recipe's fields, which load only when this command is asked for."""
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
-        from feint.core.lesson import Recipe
+        from feint.core.training import Recipe
 
         if "epochs" not in {param.name for param in self.params}:
             for name, field in Recipe.model_fields.items():

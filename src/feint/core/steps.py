@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from feint.core.batches import PerExample, mean_abs, scaled_by, spread
-from feint.core.threat import Threat
+from feint.core.threats.base import Threat
 
 Schedule = Callable[[float], float]
 """A step size for each share of the search done, from 0 to 1."""

@@ -36,15 +36,15 @@ class Metric(BaseModel, frozen=True):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
 
 
-class Spent(BaseModel):
+class Cost(BaseModel):
     """The attack and its verification, without loading and the shared clean pass."""
 
     seconds: float = 0
     forward: int = 0
     backward: int = 0
 
-    def __add__(self, other: "Spent") -> "Spent":
-        return Spent(**{name: value + getattr(other, name) for name, value in self})
+    def __add__(self, other: "Cost") -> "Cost":
+        return Cost(**{name: value + getattr(other, name) for name, value in self})
 
 
 class Result(BaseModel):
@@ -59,7 +59,7 @@ class Result(BaseModel):
     eps: float
     n: int
     metrics: dict[str, Estimate]
-    cost: Spent = Spent()
+    cost: Cost = Cost()
     warnings: list[str] = []
     headline: str | None
     """The metric that the verdict rests on; None when the result is inconclusive."""

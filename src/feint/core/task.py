@@ -10,15 +10,15 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from feint.core.dice import Dice
 from feint.core.engine import Engine
 from feint.core.errors import InputError
 from feint.core.figures import Figure, Strip
 from feint.core.parts import Number, Part, Registry
+from feint.core.randomness import Dice
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
 from feint.core.summary import Metric, Result
-from feint.core.threat import LEVELS, Norm, Threat
+from feint.core.threats.base import LEVELS, Norm, Threat
 
 Record = dict[str, Any]
 """One example under one attack, as finite JSON. ``example`` holds its id; scalars become CSV columns."""
@@ -90,15 +90,15 @@ class Data(ABC):
         return [self.digest([position]) for position in positions]
 
     def finish_saving(self, folder: Path) -> None:  # noqa: B027
-        """Complete a folder that `Trial.save` has filled, if the layout needs an index."""
+        """Complete a folder that `ShardEvaluation.save` has filled, if the layout needs an index."""
 
 
 @dataclass
 class Outcome:
-    """What an attack did to a cohort."""
+    """What an attack did to a shard."""
 
     records: list[Record]
-    """One per example, in the cohort's order. An example that could not be scored still has one."""
+    """One per example, in the shard's order. An example that could not be scored still has one."""
     inputs: Any = None
     """The attacked inputs, in whatever form the task's `receive` and `save` want. Never stored."""
     warnings: list[str] = field(default_factory=list)
@@ -107,20 +107,20 @@ class Outcome:
 
 
 @dataclass
-class Cohort:
+class Shard:
     """Some examples and the model that meets them: the unit of work that is stored and handed out."""
 
     model: nn.Module
     """With its defence, frozen, in eval mode and on `device`."""
     engine: Engine
-    """Runs ``task.network(model)``. It lasts across cohorts, so it is tuned once."""
+    """Runs ``task.network(model)``. It lasts across shards, so it is tuned once."""
     device: torch.device
     data: Any
     positions: Sequence[int]
     seed: int
     quantize: bool
     illustrate: bool
-    """Whether outcomes should carry pictures. True for the first few cohorts."""
+    """Whether outcomes should carry pictures. True for the first few shards."""
     tick: Callable[[float], None] = lambda share: None
     """Tells the progress bar what share of the current attack is done."""
     aside: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -135,8 +135,8 @@ class Cohort:
         return Dice.of(self.seed, self.ids, self.device)
 
 
-class Trial(ABC):
-    """A cohort's clean pass, made on construction and shared by every attack on it."""
+class ShardEvaluation(ABC):
+    """A shard's clean pass, made on construction and shared by every attack on it."""
 
     @abstractmethod
     def attack(self, attack: Any, threat: Threat, *, keep_inputs: bool) -> Outcome:
@@ -234,11 +234,11 @@ class Task(ABC):
         """The part of a model that the engine runs."""
         return model
 
-    def cohort_size(self, data: Any, device: torch.device) -> int:
+    def shard_size(self, data: Any, device: torch.device) -> int:
         return 1
 
     @abstractmethod
-    def trial(self, cohort: Cohort) -> Trial: ...
+    def evaluation(self, shard: Shard) -> ShardEvaluation: ...
 
     @abstractmethod
     def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:

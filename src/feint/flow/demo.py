@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.nn import functional as F
 
-from feint.core.images import checked_pixels, write_png
-from feint.flow.formats import write_flo
+from feint.core.io.images import checked_pixels, write_png
+from feint.flow.data.formats import write_flo
 
 SHRINK = 3
 FRONT_WHEEL = "168,78,60,72"

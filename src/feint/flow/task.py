@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
-from feint.core import video
 from feint.core.figures import Figure
+from feint.core.io import video
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
-from feint.core.task import Cohort, Defence, Finished, Record, Task
-from feint.flow import metrics as scoring
+from feint.core.task import Defence, Finished, Record, Shard, Task
 from feint.flow.attacks import ATTACKS
-from feint.flow.data import Pairs, open_pairs
-from feint.flow.figures import figures
-from feint.flow.layouts import recognise
+from feint.flow.charts.figures import figures
+from feint.flow.data.layouts import recognise
+from feint.flow.data.pairs import Pairs, open_pairs
+from feint.flow.evaluation import PairEvaluation
+from feint.flow.metrics import records as scoring
 from feint.flow.models import MODELS, FlowModel, is_flow_model, load
-from feint.flow.trial import FlowTrial
 
 MOST_ENTRIES = 5000
 
@@ -53,8 +53,8 @@ class FlowTask(Task):
         defended.defences = (defence, *model.defences)
         return defended
 
-    def trial(self, cohort: Cohort) -> FlowTrial:
-        return FlowTrial(cohort)
+    def evaluation(self, shard: Shard) -> PairEvaluation:
+        return PairEvaluation(shard)
 
     def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
         return scoring.summarise(records)

@@ -11,7 +11,7 @@ import jinja2
 from markupsafe import Markup
 
 from feint.core.figures import Figure, Gallery, Table
-from feint.core.files import write_text
+from feint.core.io.files import write_text
 from feint.core.summary import Summary
 from feint.report import comparisons, findings, results
 from feint.report.folders import Run, joined, read_runs

@@ -9,7 +9,7 @@ from tabulate import tabulate
 from feint import report
 from feint.core.errors import import_extra
 from feint.core.stats import Estimate
-from feint.core.summary import Result, Spent, Summary
+from feint.core.summary import Cost, Result, Summary
 from feint.runs.gate import worst_result
 from feint.runs.outputs import REPORT_FILE
 
@@ -32,8 +32,8 @@ class Evaluation:
         return worst_result(self.summary).metrics
 
     @property
-    def cost(self) -> Spent:
-        return sum((result.cost for result in self.results), Spent())
+    def cost(self) -> Cost:
+        return sum((result.cost for result in self.results), Cost())
 
     @property
     def warnings(self) -> list[str]:

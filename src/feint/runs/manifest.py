@@ -14,12 +14,12 @@ from torch import nn
 
 from feint.core import plugins
 from feint.core.errors import InputError
-from feint.core.files import digest, read_text, write_text
+from feint.core.io.files import digest, read_text, write_text
 from feint.core.parts import Part
 from feint.core.summary import FORMAT
-from feint.runs.jobs import Job
+from feint.runs.plan import Job
 from feint.runs.store import Store
-from feint.runs.workshop import Workshop
+from feint.runs.worker import Worker
 
 MANIFEST_FILE = "study.json"
 _SETTINGS = {"seed", "limit", "attack_limit", "transfer_limit", "quantize", "save_images", "precision"}
@@ -40,7 +40,7 @@ def subject(job: Job) -> str:
     return f"{job.data} on {job.source.model}"
 
 
-def describe(shops: Sequence[Workshop], jobs: Sequence[Job], fingerprints: bool) -> Manifest:
+def describe(shops: Sequence[Worker], jobs: Sequence[Job], fingerprints: bool) -> Manifest:
     manifest = Manifest(
         facts={},
         jobs={job.key: job.description for job in jobs if job.role in ("direct", "transfer")},
@@ -51,13 +51,13 @@ def describe(shops: Sequence[Workshop], jobs: Sequence[Job], fingerprints: bool)
         shop = shops[job.study]
         data = shop.data(job.source.model, job.data)
         manifest.examples[subject(job)] = len(data.ids)
-        manifest.cohort_sizes[subject(job)] = shop.task.cohort_size(data, shop.device)
+        manifest.cohort_sizes[subject(job)] = shop.task.shard_size(data, shop.device)
     if fingerprints:
         manifest.facts = json.loads(json.dumps(dict(_facts(shops, jobs)), default=str))
     return manifest
 
 
-def _facts(shops: Sequence[Workshop], jobs: Sequence[Job]) -> Iterator[tuple[str, Any]]:
+def _facts(shops: Sequence[Worker], jobs: Sequence[Job]) -> Iterator[tuple[str, Any]]:
     for shop in shops:
         for name, value in shop.study.model_dump(include=_SETTINGS).items():
             yield f"the {name} of the {shop.task.name} study", value
@@ -114,7 +114,7 @@ def _code_digest(thing: object) -> str | None:
 
 
 def reconcile(
-    manifest: Manifest, folder: Path, store: Store, shops: Sequence[Workshop], jobs: Sequence[Job]
+    manifest: Manifest, folder: Path, store: Store, shops: Sequence[Worker], jobs: Sequence[Job]
 ) -> None:
     """Check that a folder's stored records belong to this study, then record the study there."""
     path = folder / MANIFEST_FILE
@@ -132,7 +132,7 @@ def reconcile(
 
 
 def _changes(
-    earlier: Manifest, now: Manifest, store: Store, shops: Sequence[Workshop], jobs: Sequence[Job]
+    earlier: Manifest, now: Manifest, store: Store, shops: Sequence[Worker], jobs: Sequence[Job]
 ) -> Iterator[str]:
     for name in (name for name in earlier.facts if name in now.facts):
         if (old := earlier.facts[name]) != (new := now.facts[name]):
@@ -153,7 +153,7 @@ def _changes(
 
     checked = set()
     for job in jobs:
-        for examples, stored in store.cohorts(job.key):
+        for examples, stored in store.shards(job.key):
             if (job.data, stored) in checked:
                 continue
             checked.add((job.data, stored))

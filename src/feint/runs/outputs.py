@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from feint.core.figures import FIGURES, FIGURES_FILE
-from feint.core.files import replacing, write_text
+from feint.core.io.files import replacing, write_text
 from feint.core.summary import SUMMARY_FILE, Summary
 from feint.report import write_report
-from feint.runs.results import Results
-from feint.runs.workshop import saves_images
+from feint.runs.aggregate import Results
+from feint.runs.worker import saves_images
 
 REPORT_FILE = "report.html"
 EXAMPLES_FILE = "examples.csv"

@@ -16,19 +16,19 @@ from rich.progress import (
 
 from feint import tasks, training
 from feint.core.errors import InputError
-from feint.core.files import safe_name
-from feint.core.folder import claim
-from feint.core.lesson import Recipe
+from feint.core.io.files import safe_name
+from feint.core.io.folder import claim
 from feint.core.summary import Summary
+from feint.core.training import Recipe
+from feint.runs.aggregate import Results
 from feint.runs.gate import check_gate
-from feint.runs.jobs import Job, attacks_of, check_size, list_jobs
 from feint.runs.manifest import describe, reconcile
 from feint.runs.outputs import summarise, write_outputs
-from feint.runs.results import Results
+from feint.runs.plan import Job, attacks_of, check_size, list_jobs
 from feint.runs.schedule import pending
 from feint.runs.store import STORE_FILE, Part, Store
 from feint.runs.study import Study
-from feint.runs.workshop import Unit, Workshop, open_workshops
+from feint.runs.worker import Unit, Worker, open_workers
 
 
 def run_studies(
@@ -48,7 +48,7 @@ def run_studies(
         store = stack.enter_context(closing(Store(out)))
         if out is not None:
             studies = [_trained(study, out, progress) for study in studies]
-        shops = open_workshops(studies, out, stack)
+        shops = open_workers(studies, out, stack)
         jobs = [job for index, shop in enumerate(shops) for job in list_jobs(index, shop.study, shop.task)]
         for shop in shops:
             check_gate(shop.study, shop.task)
@@ -105,7 +105,7 @@ def _trained(study: Study, out: Path, progress: bool) -> Study:
 
 
 def _work(
-    shops: Sequence[Workshop], jobs: Sequence[Job], units: Sequence[Unit], store: Store, show: bool
+    shops: Sequence[Worker], jobs: Sequence[Job], units: Sequence[Unit], store: Store, show: bool
 ) -> None:
     by_key = {job.key: job for job in jobs}
     hopeless: set[str] = set()
@@ -147,10 +147,10 @@ def _work(
 
 
 def _parts(
-    shops: Sequence[Workshop], units: Iterator[Unit], tick: Callable[[float], None]
+    shops: Sequence[Worker], units: Iterator[Unit], tick: Callable[[float], None]
 ) -> Generator[Part, None, None]:
     if shops[0].study.workers or shops[0].study.ray:
-        from feint.runs.cluster import run_on_ray
+        from feint.runs.ray import run_on_ray
 
         yield from run_on_ray(shops, units)
     else:

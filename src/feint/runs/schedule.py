@@ -1,22 +1,22 @@
-"""Which cohorts are still to do."""
+"""Which shards are still to do."""
 
 import heapq
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from feint import training
-from feint.core.dice import derive_seed
 from feint.core.errors import InputError
-from feint.runs.jobs import Job
+from feint.core.randomness import derive_seed
 from feint.runs.manifest import subject
+from feint.runs.plan import Job
 from feint.runs.store import Store
-from feint.runs.workshop import Unit, Workshop
+from feint.runs.worker import Unit, Worker
 
 ILLUSTRATED_EXAMPLES = 4
-"""Cohorts carry pictures until this many examples have come before them."""
+"""Shards carry pictures until this many examples have come before them."""
 
 
-def sample(shop: Workshop, job: Job) -> list[int]:
+def sample(shop: Worker, job: Job) -> list[int]:
     """The positions that a job covers. Samples of different sizes are nested."""
     data = shop.data(job.source.model, job.data)
     positions = set(range(len(data.ids)))
@@ -39,7 +39,7 @@ def sample(shop: Workshop, job: Job) -> list[int]:
 
 
 def pending(
-    shops: Sequence[Workshop], jobs: Sequence[Job], cohort_sizes: Mapping[str, int], store: Store
+    shops: Sequence[Worker], jobs: Sequence[Job], cohort_sizes: Mapping[str, int], store: Store
 ) -> list[Unit]:
     samples: dict[object, list[int]] = {}
     units: defaultdict[tuple[str, tuple[int, ...], bool], list[Job]] = defaultdict(list)
@@ -50,7 +50,7 @@ def pending(
         if (key := (subject(job), job.victim.model, job.limit)) not in samples:
             samples[key] = sample(shop, job)
         ids = shop.data(job.source.model, job.data).ids
-        done = {example for examples, _ in store.cohorts(job.key) for example in examples}
+        done = {example for examples, _ in store.shards(job.key) for example in examples}
         for start in range(0, len(samples[key]), size):
             if left := tuple(p for p in samples[key][start : start + size] if ids[p] not in done):
                 units[subject(job), left, start < ILLUSTRATED_EXAMPLES].append(job)

@@ -1,4 +1,4 @@
-"""The per-example records of a run. One writer; a cohort's part of a job is stored whole or not at all."""
+"""The per-example records of a run. One writer; a shard's part of a job is stored whole or not at all."""
 
 import json
 import sqlite3
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from feint.core.figures import Strip
-from feint.core.summary import Spent
+from feint.core.summary import Cost
 from feint.core.task import Record
 
 STORE_FILE = "records.sqlite"
@@ -26,7 +26,7 @@ CREATE INDEX IF NOT EXISTS parts_by_job ON parts (job, first);
 
 @dataclass
 class Part:
-    """What one job did to one cohort."""
+    """What one job did to one shard."""
 
     job: str
     examples: list[str]
@@ -36,7 +36,7 @@ class Part:
     warnings: list[str]
     strips: list[Strip]
     inconclusive: str | None
-    spent: Spent
+    spent: Cost
     precision: str | None
 
 
@@ -44,7 +44,7 @@ class Part:
 class Totals:
     """A job's parts taken together."""
 
-    spent: Spent = field(default_factory=Spent)
+    spent: Cost = field(default_factory=Cost)
     warnings: list[str] = field(default_factory=list)
     strips: list[Strip] = field(default_factory=list)
     inconclusive: str | None = None
@@ -84,7 +84,7 @@ class Store:
         query = "SELECT record FROM records WHERE job = ? ORDER BY position"
         return (json.loads(text) for (text,) in self._database.execute(query, (job,)))
 
-    def cohorts(self, job: str) -> list[tuple[list[str], str]]:
+    def shards(self, job: str) -> list[tuple[list[str], str]]:
         """The examples and the data's digest of each stored part."""
         query = "SELECT examples, digest FROM parts WHERE job = ?"
         return [(json.loads(examples), digest) for examples, digest in self._database.execute(query, (job,))]
@@ -101,5 +101,5 @@ class Store:
                 totals.inconclusive or reason,
                 totals.precision or precision,
             )
-            totals.spent += Spent(seconds=cost[0], forward=cost[1], backward=cost[2])
+            totals.spent += Cost(seconds=cost[0], forward=cost[1], backward=cost[2])
         return totals

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from feint.core.errors import InputError
-from feint.core.files import read_text
+from feint.core.io.files import read_text
 from feint.core.parts import Number, Settings
 from feint.core.specs import DataSpec, ModelSpec, listed
-from feint.core.threat import Norm
+from feint.core.threats.base import Norm
 
 
 class StudyModel(ModelSpec):

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from feint.core.images import open_image
-from feint.tracking.clips import Clip
-from feint.tracking.layouts import write_annotations
+from feint.core.io.images import open_image
+from feint.tracking.data.clips import Clip
+from feint.tracking.data.layouts import write_annotations
 
 
 def write_clip(folder: Path, scene: Image.Image, target: Image.Image, frames: int, seed: int = 0) -> None:

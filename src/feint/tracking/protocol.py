@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from feint.core.dice import seeded
-from feint.core.precision import full_float32
-from feint.core.task import Cohort
-from feint.tracking import vot
-from feint.tracking.boxes import Box
-from feint.tracking.clips import Clip
-from feint.tracking.frames import Frame
-from feint.tracking.tracker import Tracker
-from feint.tracking.vot import Entry, Mark
+from feint.core.engine.precision import full_float32
+from feint.core.randomness import seeded
+from feint.core.task import Shard
+from feint.core.vision.boxes import Box
+from feint.tracking.data.clips import Clip
+from feint.tracking.data.frames import Frame
+from feint.tracking.metrics import vot
+from feint.tracking.metrics.vot import Entry, Mark
+from feint.tracking.models.tracker import Tracker
 
 
-class Meddler:
+class FrameHook:
     """Says what the tracker is shown for each frame. This one changes nothing."""
 
     def starting(self, index: int, frame: Frame, box: Box) -> Frame:
@@ -52,27 +52,27 @@ def step(tracker: Tracker, state: Any, frame: Frame) -> tuple[Box, Any]:
     return Box(*map(float, box)), state
 
 
-def follow(tracker: Tracker, clip: Clip, cohort: Cohort, meddler: Meddler, track: Track) -> Iterator[Frame]:
+def follow(tracker: Tracker, clip: Clip, shard: Shard, hook: FrameHook, track: Track) -> Iterator[Frame]:
     """Fill `track` from the unmodified tracker in float32, yielding each frame as it was shown."""
     state, restart = None, 0
-    for index, frame in enumerate(clip.frames(cohort.device)):
+    for index, frame in enumerate(clip.frames(shard.device)):
         track.frame_size = frame.size
         truth = clip.box(index) if index == 0 or clip.resets else None
         entry: Entry = Mark.SKIPPED
         if state is not None:
-            frame = meddler.tracking(index, frame, state)
+            frame = hook.tracking(index, frame, state)
         elif index >= restart and truth is not None:
-            frame, entry = meddler.starting(index, frame, truth), Mark.STARTED
+            frame, entry = hook.starting(index, frame, truth), Mark.STARTED
         else:
-            frame = meddler.skipped(index, frame)
+            frame = hook.skipped(index, frame)
         began = perf_counter()
         # A random tracker draws anew here, unseen by the attacker, and alike in every replay.
-        with seeded(cohort.seed, clip.name, index):
+        with seeded(shard.seed, clip.name, index):
             if state is not None:
                 entry, state = step(tracker, state, frame)
             elif entry is Mark.STARTED and truth is not None:
                 state, entry = start(tracker, frame, truth), entry if clip.resets else truth
-        cohort.engine.cost.forward += entry is not Mark.SKIPPED
+        shard.engine.cost.forward += entry is not Mark.SKIPPED
         track.seconds.append(perf_counter() - began)
         if (
             clip.resets

@@ -7,16 +7,16 @@ from typing import ClassVar
 from feint.core.figures import Figure
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
-from feint.core.task import Cohort, Defence, Finished, Record, Task
-from feint.tracking import records as scoring
+from feint.core.task import Defence, Finished, Record, Shard, Task
 from feint.tracking.attacks import ATTACKS
 from feint.tracking.attacks.rtaa import RtaaDefence
-from feint.tracking.data import Clips, is_tracking_data, open_clips
-from feint.tracking.export import write_results
-from feint.tracking.figures import figures
+from feint.tracking.charts.figures import figures
+from feint.tracking.data.export import write_results
+from feint.tracking.data.sequences import Clips, is_tracking_data, open_clips
+from feint.tracking.evaluation import SequenceEvaluation
+from feint.tracking.metrics import records as scoring
 from feint.tracking.models import MODELS, is_tracker, load_tracker
-from feint.tracking.tracker import Tracker
-from feint.tracking.trial import SequenceTrial
+from feint.tracking.models.tracker import Tracker
 
 
 class Tracking(Task):
@@ -42,8 +42,8 @@ class Tracking(Task):
     def defend(self, model: Tracker, defence: Defence) -> Tracker:
         return model.defended(defence)
 
-    def trial(self, cohort: Cohort) -> SequenceTrial:
-        return SequenceTrial(cohort)
+    def evaluation(self, shard: Shard) -> SequenceEvaluation:
+        return SequenceEvaluation(shard)
 
     def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
         return scoring.summarise(records)

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from feint.core.errors import InputError
-from feint.core.files import replacing
+from feint.core.io.files import replacing
 from feint.training.manifest import MANIFEST_FILE, Progress
 
 STATE_FILE = "state.safetensors"

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 from feint.core.figures import FIGURES, FIGURES_FILE, Figure, Lines, Series, Table
-from feint.core.files import write_text
+from feint.core.io.files import write_text
 from feint.core.summary import SUMMARY_FILE, Summary
-from feint.training.manifest import Epoch, Manifest
+from feint.training.manifest import Epoch, TrainingManifest
 
 
-def write_curves(manifest: Manifest, folder: Path) -> None:
+def write_curves(manifest: TrainingManifest, folder: Path) -> None:
     section = f"Training {manifest.label} on {manifest.data}"
     epochs = manifest.progress.epochs if manifest.progress else []
     figures = [*_curves(manifest, epochs), _recipe(manifest)]
@@ -20,7 +20,7 @@ def write_curves(manifest: Manifest, folder: Path) -> None:
     write_text(folder / SUMMARY_FILE, summary.model_dump_json(indent=1) + "\n")
 
 
-def _curves(manifest: Manifest, epochs: list[Epoch]) -> list[Figure]:
+def _curves(manifest: TrainingManifest, epochs: list[Epoch]) -> list[Figure]:
     if not epochs:
         return []
     loss = Series(label="Loss", x=list(range(1, len(epochs) + 1)), y=[epoch.loss for epoch in epochs])
@@ -51,7 +51,7 @@ def _series(label: str, name: str, epochs: list[Epoch]) -> Series:
     )
 
 
-def _recipe(manifest: Manifest) -> Table:
+def _recipe(manifest: TrainingManifest) -> Table:
     settings = {"training examples": manifest.training_examples, **manifest.recipe}
     if manifest.progress:
         settings["precision"] = manifest.progress.precision

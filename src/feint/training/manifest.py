@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from feint.core.errors import InputError
-from feint.core.files import write_text
+from feint.core.io.files import write_text
 from feint.core.stats import Estimate
 from feint.core.summary import Metric
 
@@ -39,7 +39,7 @@ class Progress(BaseModel):
     """These two cover the epoch in progress."""
 
 
-class Manifest(BaseModel):
+class TrainingManifest(BaseModel):
     format: int = FORMAT
     complete: bool = False
     task: str
@@ -64,7 +64,7 @@ class Manifest(BaseModel):
     def write(self, folder: Path) -> None:
         write_text(folder / MANIFEST_FILE, self.model_dump_json(indent=1) + "\n")
 
-    def check_same(self, earlier: "Manifest", folder: Path) -> None:
+    def check_same(self, earlier: "TrainingManifest", folder: Path) -> None:
         """Refuse to continue `earlier` unless it is this very run."""
         ours, theirs = (
             {"task": run.task, "model": run.architecture, **run.model_options, **run.recipe}
@@ -114,12 +114,12 @@ def _brief(value: Any) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path) -> TrainingManifest:
     path = folder / MANIFEST_FILE
     try:
         content = json.loads(path.read_bytes())
         if content["format"] <= FORMAT:
-            return Manifest.model_validate(content)
+            return TrainingManifest.model_validate(content)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"cannot read {path} ({str(error).splitlines()[0]}); restore it or train again"

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from feint import tasks
 from feint.core.errors import InputError
+from feint.core.io.weights import TRAINED_WEIGHTS
 from feint.core.specs import ModelSpec
 from feint.core.task import Data
-from feint.core.weights import TRAINED_WEIGHTS
 from feint.training.manifest import MANIFEST_FILE, SEEN_FILE, read_manifest
 
 

@@ -14,11 +14,11 @@ from pydantic import Field
 from torch import Tensor
 
 from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, cascade
+from feint.classification.attacks.masking import softened, unmasked
 from feint.classification.attacks.square import Square
-from feint.classification.masking import softened, unmasked
-from feint.core.dice import Dice
+from feint.core.attacks.search import SearchResult
 from feint.core.parts import Number
-from feint.core.search import Found
+from feint.core.randomness import Dice
 from feint.core.steps import Momentum, cosine
 
 RIVALS = 9
@@ -77,9 +77,9 @@ class _Race:
                 (margins(problem.engine.fast(problem.clean)) - self.first).abs().amax(dim=1, keepdim=True)
             )
         self.margins = self.first.clone()
-        self.found = Found.at(problem.clean)
+        self.found = SearchResult.at(problem.clean)
 
-    def run(self, rounds: tuple[_Round, ...]) -> Found:
+    def run(self, rounds: tuple[_Round, ...]) -> SearchResult:
         for number, plan in enumerate(rounds):
             blur = 0 if plan.exact and rounds[number - 1].exact else self.blur
             gaps = -(self.margins + blur) / (self.margins - self.first).clamp_min(1e-20)
@@ -119,7 +119,7 @@ class _Race:
             result.loss.fill_(-torch.inf)  # on another scale than the margins: only a success counts
         self._keep_best(rows, result)
 
-    def _keep_best(self, rows: Tensor, result: Found) -> None:
+    def _keep_best(self, rows: Tensor, result: SearchResult) -> None:
         merit = result.loss.masked_fill(result.fooled, torch.inf)
         order = merit.argsort(stable=True)
         last = torch.full_like(self.found.answer, -1)
@@ -153,19 +153,19 @@ class Auto(ClassifierAttack):
     effort: Number = Field(1, gt=0, le=1000)
     """Scales the work: longer searches, and more images admitted to them."""
 
-    def run(self, problem: Problem) -> Found:
+    def run(self, problem: Problem) -> SearchResult:
         problem = unmasked(problem)
         found = cascade(problem, [self._first_pass, self._race])
-        found.blind.fill_(False)  # where gradients made no progress, random search had its full turn
+        found.zero_gradient.fill_(False)  # where gradients made no progress, random search had its full turn
         return found
 
-    def _first_pass(self, problem: Problem) -> Found:
+    def _first_pass(self, problem: Problem) -> SearchResult:
         """Enough for most images on an undefended model. For transfer it goes on past the boundary."""
         eps, steps = problem.threat.eps, 5 if self.stop_early else 20
         rule = Momentum(cosine(eps / 2, eps / 5), 0.5 if self.stop_early else 1)
         return problem.search(problem.objective("ce"), rule, steps=steps, stop_early=self.stop_early)
 
-    def _race(self, problem: Problem) -> Found:
+    def _race(self, problem: Problem) -> SearchResult:
         search = Square(queries=max(round(_FULL_SEARCH * self.effort**0.5), 1)).run
         race = _Race(problem, self.effort)
         if problem.scores_only:

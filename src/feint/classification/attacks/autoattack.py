@@ -4,7 +4,7 @@ from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem
 from feint.classification.attacks.fab import Fab
 from feint.classification.attacks.gradient import Apgd
 from feint.classification.attacks.square import Square
-from feint.core.search import Found
+from feint.core.attacks.search import SearchResult
 
 
 @ATTACKS.add
@@ -14,7 +14,7 @@ class AutoAttack(ClassifierAttack):
     On a random model it is the paper's ``rand`` version, APGD-CE and APGD-DLR, on the engine's averages.
     """
 
-    def run(self, problem: Problem) -> Found:
+    def run(self, problem: Problem) -> SearchResult:
         early = {"stop_early": self.stop_early}
         stages: list[Apgd | Fab | Square] = [Apgd(**early)]
         if problem.engine.random:

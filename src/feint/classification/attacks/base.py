@@ -10,16 +10,16 @@ import torch
 from pydantic import NonNegativeInt
 from torch import Tensor
 
-from feint.classification.objectives import Loss, Misclassify, without
+from feint.classification.attacks.objectives import Loss, Misclassify, without
+from feint.core.attacks.objective import Objective
+from feint.core.attacks.search import SearchResult, search
 from feint.core.batches import PerExample, spread
-from feint.core.dice import Dice
 from feint.core.engine import Engine
-from feint.core.objective import Objective
 from feint.core.parts import Registry
-from feint.core.search import Found, search
+from feint.core.randomness import Dice
 from feint.core.steps import StepRule
 from feint.core.task import Attack
-from feint.core.threat import Threat
+from feint.core.threats.base import Threat
 
 NEAR_MISS = 0.07  # the margin left, as a share of the margin closed
 LOG_FLOOR = -85.0  # the logarithm that stands for a probability of zero
@@ -67,25 +67,25 @@ class Problem(PerExample):
     def random_start(self, *labels: object, surface: bool = False) -> Tensor:
         return self.threat.sample(self.clean, self.dice.child("start", *labels), surface=surface)
 
-    def search(self, objective: Objective, rule: StepRule, **options: Any) -> Found:
+    def search(self, objective: Objective, rule: StepRule, **options: Any) -> SearchResult:
         """`core.search.search` on this batch."""
         return search(self.engine, self.clean, self.threat, objective, rule, **options)
 
 
-Stage = Callable[[Problem], Found]
+Stage = Callable[[Problem], SearchResult]
 
 
-def settle(problem: Problem, found: Found, steps: int = 5) -> Found:
+def settle(problem: Problem, found: SearchResult, steps: int = 5) -> SearchResult:
     """Scale each change to where the unmodified model's answer just flips, by a bracketing secant search."""
     objective, change = problem.objective(), found.inputs - problem.clean
     low, low_margin = torch.zeros_like(found.loss), objective.loss(problem.scores, problem.clean)
     high, high_margin = torch.full_like(low, torch.inf), torch.zeros_like(low)
-    scale, best = torch.ones_like(low), Found.at(problem.clean)
-    best.blind = found.blind
+    scale, best = torch.ones_like(low), SearchResult.at(problem.clean)
+    best.zero_gradient = found.zero_gradient
     for _ in range(steps):
         inputs = problem.threat.project(problem.clean, problem.clean + spread(scale, change) * change)
         margin, fooled, answer, _ = problem.engine.judge(inputs, objective)
-        best.put(fooled, Found(inputs, margin, fooled, answer, found.blind).take(fooled))
+        best.put(fooled, SearchResult(inputs, margin, fooled, answer, found.zero_gradient).take(fooled))
         before = low, low_margin
         low, low_margin = torch.where(fooled, low, scale), torch.where(fooled, low_margin, margin)
         high, high_margin = torch.where(fooled, scale, high), torch.where(fooled, margin, high_margin)
@@ -97,7 +97,7 @@ def settle(problem: Problem, found: Found, steps: int = 5) -> Found:
     return best
 
 
-def cascade(problem: Problem, stages: Iterable[Stage]) -> Found:
+def cascade(problem: Problem, stages: Iterable[Stage]) -> SearchResult:
     """Run each stage on the examples that withstood those before it."""
     first, *rest = stages
     found = first(problem)
@@ -106,15 +106,15 @@ def cascade(problem: Problem, stages: Iterable[Stage]) -> Found:
         if not len(rows):
             break
         later = stage(problem.take(rows))
-        blind = found.blind[rows] & later.blind
+        zero_gradient = found.zero_gradient[rows] & later.zero_gradient
         # On a random model a failure still does some damage, and later stages are the stronger.
         kept = later.fooled | problem.engine.random
         found.put(rows[kept], later.take(kept))
-        found.blind[rows] = blind
+        found.zero_gradient[rows] = zero_gradient
     return found
 
 
-def with_float32_finish(problem: Problem, stage: Stage) -> Found:
+def with_float32_finish(problem: Problem, stage: Stage) -> SearchResult:
     """Run `stage`, then again in float32 on its near misses: rounding costs a few percent of the progress."""
     found = stage(problem)
     rows = (~found.fooled).nonzero()[:, 0]
@@ -142,7 +142,7 @@ class ClassifierAttack(Attack):
     stop_early: bool = True
     """Stop an example at its first verified success."""
 
-    def run(self, problem: Problem) -> Found | Tensor:
+    def run(self, problem: Problem) -> SearchResult | Tensor:
         """The attacked images. They are projected and judged afterwards, so a plain tensor will do."""
         raise NotImplementedError
 

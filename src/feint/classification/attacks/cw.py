@@ -7,11 +7,11 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, settle
-from feint.classification.objectives import Misclassify
+from feint.classification.attacks.objectives import Misclassify
+from feint.core.attacks.objective import Decision
+from feint.core.attacks.search import SearchResult
 from feint.core.batches import l2_norm, spread
-from feint.core.objective import Decision
 from feint.core.parts import Number
-from feint.core.search import Found
 from feint.core.steps import Point, StepRule
 
 _INSIDE = 0.999  # keeps black and white pixels where tanh still has a slope
@@ -90,7 +90,7 @@ class Cw(ClassifierAttack):
     confidence: Number = Field(0, ge=0)
     """The margin, in logits, by which the wrong class must lead."""
 
-    def run(self, problem: Problem) -> Found:
+    def run(self, problem: Problem) -> SearchResult:
         goal, clean = problem.objective(), problem.clean
         reading = problem.engine.probe(clean, goal)
         slope = l2_norm(problem.threat.masked(reading.gradient.nan_to_num(0, 0, 0))).clamp_min(1e-12)
@@ -100,18 +100,18 @@ class Cw(ClassifierAttack):
         c = torch.full_like(gap, self.c) if self.c else 8 * distance / slope
         rate = torch.full_like(gap, self.step) if self.step else 3 * distance / clean[0].numel() ** 0.5
 
-        found = Found.at(clean)
+        found = SearchResult.at(clean)
         if self.stop_early:  # a hasty round inside the budget settles most examples in a few steps
             hasty = _Penalised(goal, clean, c * _HASTE**2, self.confidence)
             found = problem.search(hasty, _TanhAdam(rate * _HASTE), steps=self.steps)
         if len(rows := (~found.fooled).nonzero()[:, 0]):
             free = problem.take(rows).but(threat=problem.threat.take(rows).unbounded(clean))
             found.put(rows, self._search_c(free, c[rows], rate[rows], problem.threat.eps))
-        found.blind = slope <= 1e-12
+        found.zero_gradient = slope <= 1e-12
         return found
 
-    def _search_c(self, problem: Problem, c: Tensor, rate: Tensor, eps: float) -> Found:
-        best, nearest = Found.at(problem.clean), torch.full_like(c, torch.inf)
+    def _search_c(self, problem: Problem, c: Tensor, rate: Tensor, eps: float) -> SearchResult:
+        best, nearest = SearchResult.at(problem.clean), torch.full_like(c, torch.inf)
         low, high = torch.zeros_like(c), nearest.clone()
         for _ in range(self.rounds):
             rows = (nearest > 0.95 * eps * self.stop_early).nonzero()[:, 0]

@@ -7,9 +7,9 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, cascade, with_float32_finish
+from feint.core.attacks.search import SearchResult
 from feint.core.batches import max_abs, scaled_by, spread
-from feint.core.search import Found
-from feint.core.threat import Norm
+from feint.core.threats.base import Norm
 
 _NEWTON_STEPS = 12
 
@@ -43,14 +43,14 @@ class Fab(ClassifierAttack):
     rivals: PositiveInt = 9
     """How many of the likeliest wrong classes to try."""
 
-    def run(self, problem: Problem) -> Found:
+    def run(self, problem: Problem) -> SearchResult:
         ranks = range(problem.rivals(self.rivals).shape[1])
         return cascade(
             problem, [partial(with_float32_finish, stage=partial(self._towards, rank=rank)) for rank in ranks]
         )
 
-    def _towards(self, problem: Problem, rank: int) -> Found:
-        best, inputs = Found.at(problem.clean), problem.clean
+    def _towards(self, problem: Problem, rank: int) -> SearchResult:
+        best, inputs = SearchResult.at(problem.clean), problem.clean
         nearest = torch.full_like(best.loss, torch.inf)
         rows = torch.arange(len(inputs), device=inputs.device)
         objective = problem.objective("margin", problem.rivals(rank + 1)[:, rank])
@@ -60,7 +60,7 @@ class Fab(ClassifierAttack):
             gradient = threat.masked(gradient.nan_to_num_(0, 0, 0))
             size = max_abs(gradient)
             if step == 0:
-                best.blind = size == 0
+                best.zero_gradient = size == 0
             normal, rise = scaled_by(gradient, size), torch.where(size > 0, -margin / size, 0)
             from_here = to_plane(inputs, normal, rise, threat.norm)
             change = inputs - clean
@@ -78,7 +78,9 @@ class Fab(ClassifierAttack):
             if len(hopeful):
                 candidate = threat.take(hopeful).project(clean[hopeful], inputs[hopeful])
                 loss, fooled, answer, _ = problem.engine.judge(candidate, objective.take(hopeful))
-                best.put(rows[hopeful[fooled]], Found(candidate, loss, fooled, answer, ~fooled).take(fooled))
+                best.put(
+                    rows[hopeful[fooled]], SearchResult(candidate, loss, fooled, answer, ~fooled).take(fooled)
+                )
                 nearest[rows[hopeful[fooled]]] = distance[hopeful[fooled]]
             inputs = inputs.addcmul_(change, spread(crossed, change), value=-0.1)
             if self.stop_early and not (stay := ~best.fooled[rows]).all():

@@ -6,17 +6,17 @@ from typing import Literal
 from pydantic import Field, PositiveInt
 
 from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, cascade, with_float32_finish
-from feint.classification.objectives import Loss
+from feint.classification.attacks.objectives import Loss
+from feint.core.attacks.search import SearchResult
 from feint.core.parts import Number
-from feint.core.search import Found
 from feint.core.steps import AutoStep, Momentum, Schedule, Steepest, UntilCycle, constant
 
 
 class _Gradient(ClassifierAttack):
-    def run(self, problem: Problem) -> Found:
+    def run(self, problem: Problem) -> SearchResult:
         return with_float32_finish(problem, self._run) if self.stop_early else self._run(problem)
 
-    def _run(self, problem: Problem) -> Found:
+    def _run(self, problem: Problem) -> SearchResult:
         raise NotImplementedError
 
 
@@ -24,7 +24,7 @@ class _Gradient(ClassifierAttack):
 class Fgsm(_Gradient):
     """One step of the whole budget (Goodfellow et al. 2015, arXiv:1412.6572)."""
 
-    def _run(self, problem: Problem) -> Found:
+    def _run(self, problem: Problem) -> SearchResult:
         rule = Steepest(constant(problem.threat.eps))
         return problem.search(problem.objective("ce"), rule, steps=1, keep="last", stop_early=self.stop_early)
 
@@ -42,7 +42,9 @@ class _Iterative(_Gradient):
         cycles = self.stop_early and problem.threat.norm == "linf" and not problem.engine.random
         return (UntilCycle if cycles else Steepest)(self._size(problem))
 
-    def _search(self, problem: Problem, rule: Steepest | Momentum, restart: int | None = None) -> Found:
+    def _search(
+        self, problem: Problem, rule: Steepest | Momentum, restart: int | None = None
+    ) -> SearchResult:
         start = None if restart is None else problem.random_start(restart)
         objective = problem.objective(self.loss)
         return problem.search(
@@ -54,7 +56,7 @@ class _Iterative(_Gradient):
 class Ifgsm(_Iterative):
     """Small steps from the clean image, also called BIM (Kurakin et al. 2017, arXiv:1607.02533)."""
 
-    def _run(self, problem: Problem) -> Found:
+    def _run(self, problem: Problem) -> SearchResult:
         return self._search(problem, self._steepest(problem))
 
 
@@ -65,7 +67,7 @@ class Pgd(_Iterative):
     random_start: bool = True
     restarts: PositiveInt = 1
 
-    def _run(self, problem: Problem) -> Found:
+    def _run(self, problem: Problem) -> SearchResult:
         rule = self._steepest(problem)
         restarts = range(self.restarts) if self.random_start else [None]
         return cascade(problem, [partial(self._search, rule=rule, restart=restart) for restart in restarts])
@@ -77,7 +79,7 @@ class Mim(_Iterative):
 
     decay: Number = Field(1.0, ge=0)
 
-    def _run(self, problem: Problem) -> Found:
+    def _run(self, problem: Problem) -> SearchResult:
         return self._search(problem, Momentum(self._size(problem), self.decay))
 
 
@@ -92,7 +94,7 @@ class Apgd(_Gradient):
     """How many classes ``targeted`` tries."""
     restarts: PositiveInt = 1
 
-    def _run(self, problem: Problem) -> Found:
+    def _run(self, problem: Problem) -> SearchResult:
         ranks = range(problem.rivals(self.rivals).shape[1]) if self.loss == "targeted" else [None]
         runs = [
             partial(self._once, rank=rank, restart=restart)
@@ -101,7 +103,7 @@ class Apgd(_Gradient):
         ]
         return cascade(problem, runs)
 
-    def _once(self, problem: Problem, rank: int | None, restart: int) -> Found:
+    def _once(self, problem: Problem, rank: int | None, restart: int) -> SearchResult:
         rival = None if rank is None else problem.rivals(rank + 1)[:, rank]
         objective = problem.objective("ce" if self.loss == "ce" else "dlr", rival)
         start = problem.random_start(self.loss, rank, restart, surface=problem.threat.norm == "l2")

@@ -7,9 +7,9 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, settle
-from feint.classification.masking import unmasked
+from feint.classification.attacks.masking import unmasked
+from feint.core.attacks.search import SearchResult
 from feint.core.batches import l2_norm, mean_abs, scaled_by, spread
-from feint.core.search import Found
 from feint.core.steps import Point, Schedule, StepRule, cosine
 
 SCOUTING_STEPS = 3
@@ -61,18 +61,20 @@ class MinNorm(ClassifierAttack):
     rivals: PositiveInt = 4
     """How many wrong classes to scout."""
 
-    def run(self, problem: Problem) -> Found:
+    def run(self, problem: Problem) -> SearchResult:
         problem = unmasked(problem)
         # The grid would hide the small steps; `settle` rounds to it.
         smooth = problem.but(threat=replace(problem.threat, quantize=False))
 
-        def hug(rival: Tensor | None, steps: int, size: Schedule, start: Tensor | None = None) -> Found:
+        def hug(
+            rival: Tensor | None, steps: int, size: Schedule, start: Tensor | None = None
+        ) -> SearchResult:
             objective = smooth.objective("margin", rival)
             return smooth.search(
                 objective, _HugBoundary(size), steps=steps, start=start, keep="closest", stop_early=False
             )
 
-        def distance(found: Found) -> Tensor:
+        def distance(found: SearchResult) -> Tensor:
             return torch.where(found.fooled, problem.threat.size(found.inputs - problem.clean), torch.inf)
 
         best, *others = (

@@ -8,10 +8,10 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem
+from feint.core.attacks.search import SearchResult
 from feint.core.batches import l2_norm, scaled_by
 from feint.core.engine import Reading
 from feint.core.parts import Number
-from feint.core.search import Found
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the window's area, out of 10,000 queries
 Window = tuple[slice, slice, slice, slice]
@@ -27,16 +27,16 @@ class Square(ClassifierAttack):
     rescale: bool = True
     """Fit the shrinking of the squares to the number of queries. AutoAttack does not."""
 
-    def run(self, problem: Problem) -> Found:
+    def run(self, problem: Problem) -> SearchResult:
         return self.improve(problem, _stripes(problem) if problem.threat.norm == "linf" else _tiles(problem))
 
-    def improve(self, problem: Problem, start: Tensor) -> Found:
+    def improve(self, problem: Problem, start: Tensor) -> SearchResult:
         _, channels, height, width = start.shape
         places = random.Random(problem.seed)  # shared by all examples, so a step is one slice of the batch
         signs = problem.dice.child("square").signs(self.queries, channels, 1, 1)
         inputs = problem.threat.project(problem.clean, start)
         rows = torch.arange(len(inputs), device=inputs.device)
-        objective, found = problem.objective(), Found.at(inputs)
+        objective, found = problem.objective(), SearchResult.at(inputs)
 
         def read(candidate: Tensor) -> Reading:
             if problem.engine.random:
@@ -50,7 +50,7 @@ class Square(ClassifierAttack):
         margin, fooled, answer, _ = read(inputs)
         for query in range(self.queries - 1):
             if self.stop_early and fooled.any():
-                found.put(rows[fooled], Found(inputs, margin, fooled, answer, ~fooled).take(fooled))
+                found.put(rows[fooled], SearchResult(inputs, margin, fooled, answer, ~fooled).take(fooled))
                 stay = ~fooled
                 if not stay.any():
                     return found
@@ -81,7 +81,7 @@ class Square(ClassifierAttack):
             margin, fooled, answer = (
                 torch.where(better, *pair) for pair in zip(reading, (margin, fooled, answer), strict=False)
             )
-        found.put(rows, Found(inputs, margin, fooled, answer, torch.zeros_like(fooled)))
+        found.put(rows, SearchResult(inputs, margin, fooled, answer, torch.zeros_like(fooled)))
         return found
 
 

@@ -8,17 +8,17 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from feint.core.objective import Objective
+from feint.core.attacks.objective import Objective
 from feint.core.parts import Number
 from feint.core.steps import Momentum, Point, StepRule, constant
-from feint.core.threat import Threat
+from feint.core.threats.base import Threat
 from feint.flow.attacks.base import ATTACKS, NUDGE, FlowAttack, Problem
 from feint.flow.fields import length, mean_over
-from feint.flow.models.base import THROUGH, Sketch
+from feint.flow.models.base import THROUGH, Approximation
 
 TARGETED_CAP = 8 / 255
 HELD_SHARE = 0.3  # of the off-target shift that the first, unrestrained step causes
-EARLY = Sketch(depth=0.5, through=True)
+EARLY = Approximation(depth=0.5, through=True)
 DECAY = 0.75
 SHORTEST_SCHEDULE = 20  # a shorter search is the start of one this long: it has no time to settle
 

@@ -9,19 +9,19 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
-from feint.core.dice import Dice
+from feint.core.attacks.bpda import straight_through
+from feint.core.attacks.objective import Objective
+from feint.core.attacks.search import SearchResult, search
 from feint.core.engine import RANDOM_DRAWS, Engine
 from feint.core.errors import InputError
-from feint.core.objective import Objective
 from feint.core.parts import Number, Registry
-from feint.core.rewiring import straight_through
-from feint.core.search import Found, search
+from feint.core.randomness import Dice
 from feint.core.steps import Point, StepRule
 from feint.core.task import Attack
-from feint.core.threat import Norm, Threat
-from feint.flow.data import Pair
-from feint.flow.models.base import FAITHFUL, Sketch
-from feint.flow.regions import Masks, RegionName, region
+from feint.core.threats.base import Norm, Threat
+from feint.flow.data.pairs import Pair
+from feint.flow.data.regions import Masks, RegionName, region
+from feint.flow.models.base import FAITHFUL, Approximation
 
 NUDGE = 1e-6  # added to a difference of flows, which at the clean frames is zero and has no gradient
 
@@ -30,7 +30,7 @@ class LeftOut(Exception):
     """This pair cannot be attacked in this way. The message completes "pairs were left out: "."""
 
 
-def on_pair(engine: Engine, frames: Tensor, how: Sketch | None) -> Engine:
+def on_pair(engine: Engine, frames: Tensor, how: Approximation | None) -> Engine:
     """A view that runs (B, 1 or 2, 3, H, W) inputs, taking a missing second frame from `frames`."""
 
     def call(network: Any, inputs: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class Problem:
     """Whether searches lay a gradient through rounding, `no_grad` and NaNs in the model."""
     steps: int = 0
     """The gradient steps taken so far."""
-    blind: bool = False
+    zero_gradient: bool = False
     """Whether none of them had a gradient."""
     notes: list[str] = field(default_factory=list)
     """What the attack found out and did about it, for the report."""
@@ -68,12 +68,12 @@ class Problem:
             return self.threat.eps
         return self.threat.eps / self.threat.mask.float().mean().item()
 
-    def view(self, how: Sketch = FAITHFUL) -> Engine:
+    def view(self, how: Approximation = FAITHFUL) -> Engine:
         """The engine, as a search runs it on this pair."""
         view = on_pair(self.engine, self.pair.frames, how)
         return view.searching_with(straight_through(view.in_float32().search_pass)) if self.rewired else view
 
-    def reference(self, how: Sketch = FAITHFUL) -> Tensor:
+    def reference(self, how: Approximation = FAITHFUL) -> Tensor:
         """The clean flow as the search sees it, so that its own rounding does not count as a shift."""
         draws = RANDOM_DRAWS if self.engine.random else 1
         return torch.stack([self.view(how).fast(self.clean) for _ in range(draws)]).mean(dim=0)
@@ -85,14 +85,14 @@ class Problem:
         *,
         steps: int,
         planned: int | None = None,
-        how: Sketch = FAITHFUL,
+        how: Approximation = FAITHFUL,
         **options: Any,
-    ) -> Found:
+    ) -> SearchResult:
         """`core.search.search`, by default for its last point. `planned` counts all of an attack's steps."""
         options = {"keep": "last", "judge_last": False, "stop_early": False, **options}
         counted, fresh = _Counted(rule, self, planned or steps), self.steps == 0
         found = search(self.view(how), self.clean, self.threat, objective, counted, steps=steps, **options)
-        self.blind = (fresh or self.blind) and bool(found.blind)
+        self.zero_gradient = (fresh or self.zero_gradient) and bool(found.zero_gradient)
         return found
 
     def completed(self, changed: Tensor) -> Tensor:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
+from feint.core.attacks.objective import Objective
 from feint.core.batches import spread
-from feint.core.objective import Objective
 from feint.core.parts import Number
 from feint.core.steps import Point, StepRule
 from feint.flow.attacks.base import ATTACKS, NUDGE, FlowAttack, Problem
+from feint.flow.data.regions import RegionName
 from feint.flow.fields import mean_over
-from feint.flow.regions import RegionName
 
 START_NOISE = 1e-4
 

@@ -7,7 +7,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from feint.core.objective import Objective
+from feint.core.attacks.objective import Objective
 from feint.core.parts import Number
 from feint.core.steps import Steepest, constant
 from feint.flow.attacks.base import ATTACKS, NUDGE, FlowAttack, LeftOut, Problem

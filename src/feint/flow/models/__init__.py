@@ -13,9 +13,9 @@ from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
 from torch import nn
 
 from feint.core.errors import InputError, unknown
+from feint.core.io.weights import load_weights, read_weights
 from feint.core.parts import Number, Settings
 from feint.core.specs import ModelSpec
-from feint.core.weights import load_weights, read_weights
 from feint.flow.models.base import FlowModel
 from feint.flow.models.lucas_kanade import LucasKanade
 from feint.flow.models.own import Own
@@ -89,7 +89,7 @@ def _wrapped(spec: ModelSpec) -> FlowModel:
     if _is_a(network, "ptlflow", "BaseModel"):
         return Zoo(network)
     if isinstance(network, Path):
-        from feint.core.onnx import load_onnx
+        from feint.core.onnx.graph import load_onnx
 
         network = load_onnx(network)
         if len(network.input_shapes) != 2:

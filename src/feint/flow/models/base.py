@@ -9,7 +9,7 @@ from feint.core.task import Defence
 from feint.flow.fields import resize_flow
 
 
-class Sketch(NamedTuple):
+class Approximation(NamedTuple):
     """Asks for a pass that is cheap to differentiate. By default it is the model's own function."""
 
     depth: float = 1
@@ -18,7 +18,7 @@ class Sketch(NamedTuple):
     """Whether the gradient passes through all of them, where the model would cut it."""
 
 
-FAITHFUL, THROUGH = Sketch(), Sketch(through=True)
+FAITHFUL, THROUGH = Approximation(), Approximation(through=True)
 
 
 class FlowModel(nn.Module):
@@ -42,10 +42,10 @@ class FlowModel(nn.Module):
     def estimate(self, first: Tensor, second: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def sketch(self, first: Tensor, second: Tensor, how: Sketch) -> Tensor:
+    def approximate(self, first: Tensor, second: Tensor, how: Approximation) -> Tensor:
         return self.estimate(first, second)
 
-    def forward(self, first: Tensor, second: Tensor, how: Sketch | None = None) -> Tensor:
+    def forward(self, first: Tensor, second: Tensor, how: Approximation | None = None) -> Tensor:
         for defence in self.defences:
             first, second = defence(first), defence(second)
         given = first.shape[2:]
@@ -59,6 +59,6 @@ class FlowModel(nn.Module):
         if down or across:
             margins = [left, across - left, top, down - top]
             first, second = (F.pad(frame, margins, mode="replicate") for frame in (first, second))
-        flow = self.estimate(first, second) if how is None else self.sketch(first, second, how)
+        flow = self.estimate(first, second) if how is None else self.approximate(first, second, how)
         flow = flow[..., top : top + height, left : left + width].float()
         return flow if flow.shape[2:] == given else resize_flow(flow, given)

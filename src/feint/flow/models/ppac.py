@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from feint.core.rewrites import recomputed
+from feint.core.engine.rewrites import recomputed
 from feint.core.specs import IMAGENET
 from feint.flow.fields import resize_flow
 from feint.flow.models.zoo import Zoo

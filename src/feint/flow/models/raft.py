@@ -9,11 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from feint.core.errors import InputError
-from feint.flow.models.base import FlowModel, Sketch
+from feint.flow.models.base import Approximation, FlowModel
 from feint.flow.models.raft_loop import encode, refine
 
 MAX_PIXELS = 1920 * 1088  # the correlation volume grows with the square of this: 5.6 GB here
-FEWEST_ITERATIONS = 6  # with fewer, a sketch misleads the search
+FEWEST_ITERATIONS = 6  # with fewer, a approximate misleads the search
 
 _RENAMES = {
     r"^fnet\.": "feature_encoder.",
@@ -60,7 +60,7 @@ class Raft(FlowModel):
         self.network.corr_block.corr_pyramid = []  # it would keep the volume, and its graph, alive
         return flow
 
-    def sketch(self, first: Tensor, second: Tensor, how: Sketch) -> Tensor:
+    def approximate(self, first: Tensor, second: Tensor, how: Approximation) -> Tensor:
         iterations = max(round(how.depth * self.iterations), min(self.iterations, FEWEST_ITERATIONS))
         features = self._features(_signed(second))
         return refine(self.network, _signed(first), features, iterations, through=how.through)

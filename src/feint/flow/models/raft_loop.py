@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from feint.core.rewrites import recomputed
+from feint.core.engine.rewrites import recomputed
 from feint.flow.fields import pixel_grid
 from feint.flow.models.correlation import Pyramid
 

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from feint.core.objective import Objective
-from feint.core.search import Found
+from feint.core.attacks.objective import Objective
+from feint.core.attacks.search import SearchResult
 from feint.core.steps import Momentum, cosine
+from feint.core.vision.boxes import Box, centres, iou
 from feint.tracking.attacks.base import ATTACKS, Count, TrackerAttack
 from feint.tracking.attacks.iou import Iou
-from feint.tracking.boxes import Box, centres, iou
-from feint.tracking.frames import Window
-from feint.tracking.tracker import Candidates
-from feint.tracking.view import View
+from feint.tracking.attacks.view import View
+from feint.tracking.data.frames import Window
+from feint.tracking.models.tracker import Candidates
 
 OPTIMISM = 3  # how much a better box outweighs a likelier one
 PRIOR_WEIGHT = 8  # turns the tracker's own preference for a candidate into a logit
@@ -120,7 +120,7 @@ class Auto(TrackerAttack):
         escaped = self._steered(escape, self.steps)
         if escaped.fooled:
             return escaped.inputs
-        if escaped.blind:
+        if escaped.zero_gradient:
             return Iou().perturb(view)
         overlap = escape.overlap(*view.locate(escaped.inputs))
         if not overlap:
@@ -135,7 +135,7 @@ class Auto(TrackerAttack):
         view.notes["inflate from"] = view.index + RETRY_EVERY
         return escaped.inputs
 
-    def _steered(self, objective: Steering, steps: int) -> Found:
+    def _steered(self, objective: Steering, steps: int) -> SearchResult:
         view, name = objective.view, type(objective).__name__
         rule = Momentum(cosine(view.threat.eps, view.threat.eps / 4), decay=0.5)
         found = view.search(objective, rule, steps, start=view.carried(view.notes.get(name)))

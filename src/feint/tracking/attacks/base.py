@@ -7,7 +7,7 @@ from torch import Tensor
 
 from feint.core.parts import Registry
 from feint.core.task import Attack
-from feint.tracking.view import View
+from feint.tracking.attacks.view import View
 
 Count = Annotated[int, Field(gt=0)]
 

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from feint.core.errors import InputError
+from feint.core.io.weights import TRAINED_WEIGHTS
 from feint.core.parts import Number
-from feint.core.weights import TRAINED_WEIGHTS
 from feint.tracking.attacks.base import ATTACKS, Count, TrackerAttack
 from feint.tracking.attacks.generator import Generator, load_generator
-from feint.tracking.tracker import Candidates, CropTracker
-from feint.tracking.view import View
+from feint.tracking.attacks.view import View
+from feint.tracking.models.tracker import Candidates, CropTracker
 
 CONFIDENT = 0.7
 FLOOR = -5

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from feint.core.errors import InputError
-from feint.core.weights import load_weights, read_weights
+from feint.core.io.weights import load_weights, read_weights
 
 AUTHORS_SEARCH_LEVELS, AUTHORS_SEARCH_SIDE = 8, 512
 

@@ -7,9 +7,9 @@ from pydantic import Field
 from torch import Tensor
 
 from feint.core.batches import l2_norm, scaled_by, spread
+from feint.core.vision.boxes import iou
 from feint.tracking.attacks.base import ATTACKS, Count, TrackerAttack
-from feint.tracking.boxes import iou
-from feint.tracking.view import View
+from feint.tracking.attacks.view import View
 
 HEAVY = 128 / 255
 HOPELESS = 0.8  # if even heavy noise leaves this much overlap, the frame is not searched

@@ -8,17 +8,17 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from feint.core.dice import Dice
+from feint.core.attacks.objective import Objective
+from feint.core.attacks.search import search
 from feint.core.engine import Engine
-from feint.core.objective import Objective
 from feint.core.parts import Number
-from feint.core.search import search
+from feint.core.randomness import Dice
 from feint.core.steps import Point, Steepest, StepRule, constant
-from feint.core.threat import Threat
+from feint.core.threats.base import Threat
+from feint.core.vision.boxes import from_centres, iou
 from feint.tracking.attacks.base import ATTACKS, Count, TrackerAttack
-from feint.tracking.boxes import from_centres, iou
-from feint.tracking.tracker import Candidates, CropTracker, SearchDefence, State
-from feint.tracking.view import View
+from feint.tracking.attacks.view import View
+from feint.tracking.models.tracker import Candidates, CropTracker, SearchDefence, State
 
 POSITIVE, NEGATIVE = 0.6, 0.3
 BOX_WEIGHT = 5

@@ -7,7 +7,7 @@ from typing import Any
 from feint.core.errors import InputError
 from feint.core.specs import ModelSpec
 from feint.tracking.models.stateful import Stateful, has_init_and_update
-from feint.tracking.tracker import Tracker
+from feint.tracking.models.tracker import Tracker
 
 MODELS = {
     "transt": "TransT, a transformer with per-token boxes; needs the authors' checkpoint",

@@ -7,12 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from feint.core.errors import InputError
+from feint.core.io.weights import load_weights, read_weights
 from feint.core.parts import Settings
 from feint.core.specs import IMAGENET, ModelSpec
-from feint.core.weights import load_weights, read_weights
-from feint.tracking.frames import Colour, Frame
-from feint.tracking.models.parts import Normalise, tokens_of
-from feint.tracking.tracker import Candidates, CropTracker, truncated_mean
+from feint.tracking.data.frames import Colour, Frame
+from feint.tracking.models.layers import Normalise, tokens_of
+from feint.tracking.models.tracker import Candidates, CropTracker, truncated_mean
 
 STRIDE = 8
 KERNEL = 5  # cells of the template that are matched; the target's own side is about four

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from feint.tracking.models.parts import attend, tokens_of
+from feint.tracking.models.layers import attend, tokens_of
 
 Cached = tuple[Tensor, Tensor]
 """The templates' keys and values in one block. They never depend on the search."""

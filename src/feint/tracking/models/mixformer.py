@@ -8,14 +8,14 @@ from typing import Literal, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from feint.core.io.weights import load_weights, read_weights
 from feint.core.parts import Settings
 from feint.core.specs import ModelSpec
-from feint.core.weights import load_weights, read_weights
-from feint.tracking.boxes import Box
-from feint.tracking.frames import Colour, Frame, Window
+from feint.core.vision.boxes import Box
+from feint.tracking.data.frames import Colour, Frame, Window
 from feint.tracking.models.cvt import Backbone, Cached
-from feint.tracking.models.parts import Normalise, Perceptron, attend, required_weights, tokens_of
-from feint.tracking.tracker import MIN_SIDE, Candidates, CropTracker, State
+from feint.tracking.models.layers import Normalise, Perceptron, attend, required_weights, tokens_of
+from feint.tracking.models.tracker import MIN_SIDE, Candidates, CropTracker, State
 
 GRID, BINS = 20, 4
 BASE = (64, 192, 384), (1, 4, 16)

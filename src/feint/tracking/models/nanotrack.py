@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from feint.core.errors import InputError
-from feint.core.files import child
-from feint.core.onnx import load_onnx
+from feint.core.io.files import child
+from feint.core.onnx.graph import load_onnx
 from feint.core.parts import Settings
 from feint.core.specs import ModelSpec
-from feint.core.threat import LEVELS
-from feint.tracking.boxes import Box, from_centres
-from feint.tracking.frames import Colour, Frame, Window
-from feint.tracking.models.parts import GraphTracker, from_graph, required_weights, tokens_of
-from feint.tracking.tracker import Candidates, State, centred_window, hann, truncated_mean
+from feint.core.threats.base import LEVELS
+from feint.core.vision.boxes import Box, from_centres
+from feint.tracking.data.frames import Colour, Frame, Window
+from feint.tracking.models.layers import GraphTracker, from_graph, required_weights, tokens_of
+from feint.tracking.models.tracker import Candidates, State, centred_window, hann, truncated_mean
 
 STRIDE = 16
 HEAD, BACKBONE = "nanotrack_head.onnx", "nanotrack_backbone.onnx"

@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 
 from feint.core.errors import Inconclusive, InputError
-from feint.core.images import to_image
+from feint.core.io.images import to_image
 from feint.core.parts import Settings
-from feint.tracking.boxes import Box
-from feint.tracking.frames import Frame
-from feint.tracking.tracker import Tracker
+from feint.core.vision.boxes import Box
+from feint.tracking.data.frames import Frame
+from feint.tracking.models.tracker import Tracker
 
 
 class Options(Settings):

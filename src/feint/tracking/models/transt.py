@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from feint.core.io.weights import load_weights, read_weights
 from feint.core.parts import Settings
 from feint.core.specs import ModelSpec
-from feint.core.weights import load_weights, read_weights
-from feint.tracking.boxes import Box
-from feint.tracking.frames import Colour, Frame, Window
-from feint.tracking.models.parts import Normalise, Perceptron, attend, required_weights, tokens_of
-from feint.tracking.tracker import Candidates, CropTracker, centred_window, truncated_mean
+from feint.core.vision.boxes import Box
+from feint.tracking.data.frames import Colour, Frame, Window
+from feint.tracking.models.layers import Normalise, Perceptron, attend, required_weights, tokens_of
+from feint.tracking.models.tracker import Candidates, CropTracker, centred_window, truncated_mean
 
 WIDTH, HEADS, HIDDEN = 256, 8, 2048
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from feint.core.errors import InputError
-from feint.core.onnx import load_onnx
+from feint.core.onnx.graph import load_onnx
 from feint.core.parts import Settings
 from feint.core.specs import IMAGENET, ModelSpec
-from feint.tracking.boxes import Box, from_centres
-from feint.tracking.frames import Colour, Frame, Window
-from feint.tracking.models.parts import GraphTracker, Normalise, from_graph, required_weights, tokens_of
-from feint.tracking.tracker import Candidates, State, hann
+from feint.core.vision.boxes import Box, from_centres
+from feint.tracking.data.frames import Colour, Frame, Window
+from feint.tracking.models.layers import GraphTracker, Normalise, from_graph, required_weights, tokens_of
+from feint.tracking.models.tracker import Candidates, State, hann
 
 GRID = 16
 LOST_BELOW = 0.2

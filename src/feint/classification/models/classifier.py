@@ -1,0 +1,96 @@
+"""A classifier with its preprocessing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from feint.core.engine.devices import device_of
+from feint.core.errors import InputError
+from feint.core.io.images import to_tensor
+from feint.core.vision.preprocessing import Preprocessing
+
+Statistics = tuple[Sequence[float], Sequence[float]]
+
+
+class Classifier(nn.Module):
+    """Takes (B, C, H, W) images in [0, 1] and returns (B, classes) scores."""
+
+    mean: Tensor | None
+    std: Tensor | None
+
+    def __init__(
+        self,
+        network: Callable[[Tensor], Any],
+        statistics: Statistics | None = None,
+        preprocessing: Preprocessing | None = None,
+        classes: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__()
+        self.network, self.preprocessing, self.classes = network, preprocessing, classes
+        self.defence: Callable[[Tensor], Tensor] | None = None
+        device = device_of(self)
+        for name, values in zip(("mean", "std"), statistics or (None, None), strict=True):
+            tensor = None if values is None else torch.tensor(values, device=device).view(1, -1, 1, 1)
+            self.register_buffer(name, tensor)
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.defence is not None:
+            images = self.defence(images)
+        if self.preprocessing is not None and images.shape[2:] != self.preprocessing.size:
+            images = self.preprocessing.batch(images)
+        if self.mean is not None and self.std is not None:
+            images = (images - self.mean) / self.std
+        output = self.network(images)
+        if isinstance(output, tuple | list):
+            output = output[0]
+        scores = torch.as_tensor(
+            output["logits"] if isinstance(output, dict) else output, device=images.device
+        )
+        if scores.ndim != 2 or scores.shape[1] < 2:
+            raise InputError(
+                "a classifier must return scores shaped (batch, classes), for two or more classes, not "
+                f"{tuple(scores.shape)}; for a single logit z, return torch.cat([0 * z, z], dim=1)"
+            )
+        return scores
+
+    @property
+    def channels(self) -> int | None:
+        """What the first convolution takes, if there is one."""
+        return next((m.in_channels for m in self.modules() if isinstance(m, nn.Conv2d)), None)
+
+    def pixels(self, image: Image.Image | Tensor, channels: int | None) -> Tensor:
+        """One image as the attack meets it: larger ones resized and cropped, others untouched."""
+        if isinstance(image, Tensor):
+            if self.preprocessing is not None and self.preprocessing.is_larger(*image.shape[1:]):
+                return self.preprocessing.batch(image[None])[0]
+            return image
+        if self.preprocessing is not None and self.preprocessing.is_larger(image.height, image.width):
+            image = self.preprocessing.photo(image)
+        return to_tensor(image.convert("L") if channels == 1 else image)
+
+    def streamline(self) -> None:
+        """In timm's ViT only the class token reaches the head, so the last MLP can skip the others."""
+        module: Any
+        for module in self.modules():
+            if type(module).__module__ == "timm.models.vision_transformer" and _reads_class_token(module):
+                module.blocks[-1] = _ClassTokenBlock(module.blocks[-1])
+
+
+def _reads_class_token(vit: Any) -> bool:
+    plain = type(vit).__name__ == "VisionTransformer" and type(vit.blocks[-1]).__name__ == "Block"
+    return plain and vit.global_pool == "token" and vit.attn_pool is None
+
+
+class _ClassTokenBlock(nn.Module):
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.block = block
+        block.attn.proj.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        block = self.block
+        token = tokens[:, :1] + block.ls1(block.attn(block.norm1(tokens)))
+        return token + block.ls2(block.mlp(block.norm2(token)))

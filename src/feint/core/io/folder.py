@@ -1,0 +1,33 @@
+"""Taking an output folder without harming anything that is not ours."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from feint.core.errors import InputError
+from feint.core.io.files import entries
+
+
+@contextmanager
+def claim(folder: Path, marker: str) -> Iterator[None]:
+    """Lock a folder that is new, empty or ours. Ours holds `marker`, which must be the first file written."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file; --out needs a folder")
+    if folder.exists() and not (folder / marker).exists() and (held := entries(folder)):
+        raise InputError(
+            f"{folder} holds other files (such as {held[0].name}); give --out a new or empty folder"
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"another feint process is using {folder}; wait for it or choose another --out"
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,105 @@
+"""Image files, and the one pixel convention: float (C, H, W) in [0, 1]."""
+
+import base64
+import io
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from feint.core.errors import InputError
+from feint.core.io.files import entries
+from feint.core.threats.base import LEVELS
+
+SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+    ".gif",
+    ".avif",
+}
+MAX_PIXELS = 64_000_000
+RANGE_SLACK = 1e-3
+
+
+def image_files(folder: Path) -> list[Path]:
+    return [path for path in entries(folder) if path.suffix.lower() in SUFFIXES]
+
+
+def open_image(path: Path) -> Image.Image:
+    """A photo as upright 8-bit RGB. Alpha is dropped, as the usual training loaders drop it."""
+    try:
+        with Image.open(path) as file:
+            if file.width * file.height > MAX_PIXELS:
+                raise ValueError(f"{file.width} x {file.height} is over the limit of {MAX_PIXELS:,} pixels")
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
+                image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+            return image if image.mode == "RGB" else image.convert("RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"cannot read the image {path}: {error}; replace or remove it") from error
+
+
+def to_tensor(image: Image.Image) -> Tensor:
+    pixels = torch.from_numpy(np.atleast_3d(np.array(image)))
+    return pixels.permute(2, 0, 1).contiguous().float().div_(LEVELS)
+
+
+def read_image(path: Path) -> Tensor:
+    return to_tensor(open_image(path))
+
+
+def to_image(pixels: Tensor) -> Image.Image:
+    levels = (pixels.detach().float().clamp(0, 1) * LEVELS).round().byte()
+    return Image.fromarray(levels.permute(1, 2, 0).squeeze(2).cpu().numpy())
+
+
+def write_png(path: Path, pixels: Tensor) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    to_image(pixels).save(path, "PNG", compress_level=1)
+
+
+def on_grid(pixels: Tensor) -> Tensor:
+    return (pixels * LEVELS).round_().div_(LEVELS)
+
+
+def checked_pixels(images: Tensor, what: str = "images") -> Tensor:
+    """Users' tensors as float32 in [0, 1]. Bytes are scaled; floats in another range are refused."""
+    if images.dtype == torch.uint8:
+        return images.float() / LEVELS
+    images = images.detach().float()
+    low, high = (float(value) for value in images.aminmax())
+    if low >= -RANGE_SLACK and high <= 1 + RANGE_SLACK:
+        return images if low >= 0 and high <= 1 else images.clamp(0, 1)
+    if not images.isfinite().all():
+        fix = "they hold NaN or infinity"
+    elif low < 0:
+        fix = "they look normalised already: pass the raw pixels and leave normalising to the model"
+    else:
+        fix = "if they run from 0 to 255, divide them by 255"
+    raise InputError(f"{what} must lie in [0, 1] but run from {low:.3g} to {high:.3g}; {fix}")
+
+
+def magnified(change: Tensor) -> tuple[Tensor, float]:
+    """A change stretched around mid-grey until it shows, and the factor used."""
+    factor = 0.5 / max(float(change.abs().max()), 1e-4)
+    return 0.5 + factor * change, factor
+
+
+def thumbnail(pixels: Tensor | Image.Image, side: int = 224) -> str:
+    """A picture for the report, at most `side` pixels across, as a data URI."""
+    image = to_image(pixels) if isinstance(pixels, Tensor) else pixels.copy()
+    image.thumbnail((side, side))
+    kind = "png" if max(image.size) <= 64 else "jpeg"
+    buffer = io.BytesIO()
+    image.save(buffer, kind, quality=85)
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"

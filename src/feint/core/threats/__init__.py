@@ -1,0 +1,1 @@
+"""What an attacker may change: a class for each norm."""

@@ -1,0 +1,1 @@
+"""Boxes, preprocessing and label maps."""

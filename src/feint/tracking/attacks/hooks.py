@@ -1,0 +1,105 @@
+"""Attacking a clip frame by frame, and keeping the attacked frames on disk to show them again."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from feint.core.errors import InputError
+from feint.core.threats.base import LEVELS
+from feint.core.vision.boxes import Box, iou
+from feint.tracking import protocol
+from feint.tracking.attacks import TrackerAttack
+from feint.tracking.attacks.view import Attacker, View
+from feint.tracking.data.frames import Edit, Frame
+from feint.tracking.metrics.vot import Entry
+from feint.tracking.models.tracker import CropTracker
+from feint.tracking.protocol import FrameHook
+
+SAME_VIEW = 0.5  # windows that overlap this much need only one attack between them
+
+
+def confined(perturb: Callable[[View], Tensor | None], view: View) -> Tensor | None:
+    """An attack's pixels, made to fit the budget whatever it returned."""
+    if view.attacker.threat.eps == 0 or (pixels := perturb(view)) is None:
+        return None
+    if pixels.shape != view.clean.shape:
+        raise InputError(
+            f"the attack must return pixels shaped {tuple(view.clean.shape)}, not {tuple(pixels.shape)}"
+        )
+    return view.threat.project(view.clean, pixels.detach().to(view.clean).nan_to_num(0))
+
+
+class Attacking(FrameHook):
+    """`clean` is the track without an attack, if that was made without the help of resets."""
+
+    def __init__(self, attack: TrackerAttack, attacker: Attacker, clean: Sequence[Entry] | None) -> None:
+        self.attack, self.attacker, self.clean = attack, attacker, clean
+        # A second, unattacked copy of the tracker tells the attacker where the target is.
+        self.stay = attack.stay and isinstance(attacker.tracker, CropTracker)
+        self.shadowed = self.stay or (attack.guided and not clean)
+        self.shadow: Any = None
+        self.second = replace(attacker, notes={}, dice=attacker.dice.child("target"))
+        self.linf = self.squares = 0.0
+
+    def starting(self, index: int, frame: Frame, box: Box) -> Frame:
+        if self.shadowed:
+            self.shadow = protocol.start(self.attacker.tracker, frame, box)
+        view = View(replace(self.attacker), frame, index, None, box)
+        return self._changed(self.attack.perturb_template, view, frame)
+
+    def tracking(self, index: int, frame: Frame, state: Any) -> Frame:
+        unattacked, shadow, shown = self.clean[index] if self.clean else None, self.shadow, frame
+        if self.shadowed:
+            unattacked, self.shadow = protocol.step(self.attacker.tracker, shadow, frame)
+            self.attacker.engine.cost.forward += 1
+        view = View(self.attacker, frame, index, state, unattacked if isinstance(unattacked, Box) else None)
+        if self.stay:
+            target = View(self.second, frame, index, shadow, view.unattacked)
+            if iou(torch.tensor(target.window.box), torch.tensor(view.window.box)) < SAME_VIEW:
+                shown = self._changed(self.attack.perturb, target, shown)
+        return self._changed(self.attack.perturb, view, shown)
+
+    def _changed(self, perturb: Callable[[View], Tensor | None], view: View, frame: Frame) -> Frame:
+        pixels = confined(perturb, view)
+        if pixels is None:
+            return frame
+        change = view.attacker.previous = pixels - view.clean
+        low, high = change.aminmax()
+        self.linf = max(self.linf, -float(low), float(high))
+        if view.attacker is self.attacker:
+            changeable = 1 if view.threat.mask is None else max(float(view.threat.mask.float().mean()), 1e-9)
+            self.squares += float(change.square().mean()) / changeable
+        return view.applied(pixels, frame)
+
+
+class FrameCache(FrameHook):
+    """Edits in a temporary folder, which goes when this object does. As a hook, it makes them again."""
+
+    def __init__(self, on_grid: bool) -> None:
+        self.folder, self.on_grid = Path(tempfile.mkdtemp(prefix="feint-frames-")), on_grid
+        self.areas: dict[int, list[Box]] = {}
+        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+
+    def add(self, index: int, frame: Frame) -> None:
+        self.areas[index] = [edit.area for edit in frame.edits]
+        for number, edit in enumerate(frame.edits):
+            # Half precision holds whole levels exactly.
+            change = (
+                np.rint(edit.change).clip(-LEVELS, LEVELS).astype(np.float16) if self.on_grid else edit.change
+            )
+            np.save(self.folder / f"{index}-{number}.npy", change)
+
+    def skipped(self, index: int, frame: Frame) -> Frame:
+        edits = (
+            Edit(area, np.load(self.folder / f"{index}-{number}.npy").astype(np.float32, copy=False))
+            for number, area in enumerate(self.areas[index])
+        )
+        return replace(frame, edits=tuple(edits))
