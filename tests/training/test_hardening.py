@@ -109,7 +109,7 @@ def test_examples_are_made_against_the_current_weights(tmp_path, monkeypatch, pr
     def watched(self, examples):
         clean, labels, attacked = examples
         with torch.autocast(clean.device.type, enabled=False):
-            worst = (1 - 2 * labels[:, None]) * self.learner[2].weight.diff(dim=0).sign()
+            worst = (1 - 2 * labels[:, None]) * self.trained_module[2].weight.diff(dim=0).sign()
         agreement.append(float(((attacked - clean).flatten(1).sign() == worst).float().mean()))
         return loss(self, examples)
 
@@ -123,7 +123,7 @@ def test_the_trades_loss_is_the_papers(tmp_path, monkeypatch):
 
     def watched(self, examples):
         clean, labels, attacked = examples
-        p, q = self.learner(clean).softmax(1), self.learner(attacked).softmax(1)
+        p, q = self.trained_module(clean).softmax(1), self.trained_module(attacked).softmax(1)
         expected = F.nll_loss(p.log(), labels) + 3 * (p * (p / q).log()).sum(1).mean()
         pairs.append((loss(self, examples), expected))
         return pairs[-1][0]
@@ -138,7 +138,9 @@ def scripted(monkeypatch, scores):
     judged, remaining = [], iter(scores)
 
     def summarise(self, records):
-        judged.append({name: values.cpu().clone() for name, values in self.learner.state_dict().items()})
+        judged.append(
+            {name: values.cpu().clone() for name, values in self.trained_module.state_dict().items()}
+        )
         return {"robust_accuracy": rate(next(remaining), 100)}
 
     monkeypatch.setattr(ClassifierTraining, "summarise", summarise)

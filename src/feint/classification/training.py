@@ -12,7 +12,7 @@ from feint.classification.attacks import ClassifierAttack, Problem
 from feint.classification.attacks.batch import ImageBatch, logarithm
 from feint.classification.attacks.cw import Cw
 from feint.classification.attacks.gradient import Ifgsm, Mim, Pgd
-from feint.classification.data.augmentation import augment, harmless_augmentation
+from feint.classification.data.augmentation import augment, label_preserving_augmentation
 from feint.classification.data.examples import Examples
 from feint.classification.data.sources import UNLABELLED
 from feint.classification.models.classifier import Classifier
@@ -32,7 +32,7 @@ __all__ = ["load_for", "training_task"]
 FASTEST_RATE = 3e-3
 SMALL_NETWORK = 2_000_000  # weights
 SCRATCH_UPDATES = 1500
-# Evaluation's defaults take hundreds of passes. With any confidence, CW skips homing in on the boundary.
+# Evaluation's defaults take hundreds of passes. With any confidence, CW skips refining towards the boundary.
 _CHEAPER: dict[str, dict[str, float]] = {
     "cw": {"rounds": 1, "steps": 20, "confidence": 0.01},
     "apgd": {"steps": 10},
@@ -71,7 +71,7 @@ _PLAIN = (_Quick, Ifgsm, Pgd, Mim)  # these raise any loss they are given, and r
 
 
 @dataclass
-class _Diverge(Objective):
+class _KlDivergence(Objective):
     """TRADES's inner loss: the KL divergence from the clean answer."""
 
     scores: Tensor
@@ -86,13 +86,13 @@ def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:
 
 
 @dataclass
-class _Practice(Problem):
-    """A problem for the plain attacks whose last point goes unjudged: the update is about to run it."""
+class _TrainingProblem(Problem):
+    """A problem for the plain attacks that skips scoring the last point: the update is about to run it."""
 
     diverge: bool = False
 
     def search(self, objective: Objective, rule: StepRule, **options: Any) -> SearchResult:
-        goal = _Diverge(self.engine.fast(self.clean)) if self.diverge else objective
+        goal = _KlDivergence(self.engine.fast(self.clean)) if self.diverge else objective
         if self.diverge and options.get("start") is None:  # the divergence is flat at the clean image
             options["start"] = self.random_start()
         return super().search(goal, rule, judge_last=False, **options)
@@ -111,12 +111,12 @@ class ClassifierTraining(TrainingTask):
             raise InputError("only a torch.nn.Module can be trained, not a function or an ONNX file")
         if data.load([0])[1][0] == UNLABELLED:
             raise InputError("training needs labels: use class folders, a CSV of file and label, or --labels")
-        self.learner, self.head = model.network, head_of(model)
+        self.trained_module, self.head = model.network, head_of(model)
         if self.head is not None and not self.head.weight.any():
             # A head of zeros would hide every gradient from the attack.
             nn.init.normal_(self.head.weight, std=0.01)
         self.size = sum(weight.numel() for weight in model.parameters())
-        # Large networks are nearly always fine-tuned and need small steps; small ones bear large steps.
+        # Large networks are nearly always fine-tuned and need small steps; small ones tolerate large steps.
         self.rate = min((self.size + 1) ** -0.5, FASTEST_RATE)
         self.defaults = self._defaults()
 
@@ -135,7 +135,7 @@ class ClassifierTraining(TrainingTask):
             "lr": float(f"{min(self.rate * 100, 0.1) if sgd else self.rate:.1e}"),
             "weight_decay": 5e-4 if sgd else 0.05,
             "ramp": 0.3,
-            "augment": recipe.augment if chosen else harmless_augmentation(self.data),
+            "augment": recipe.augment if chosen else label_preserving_augmentation(self.data),
         }
 
     def lr_multipliers(self) -> Mapping[nn.Parameter, float]:
@@ -150,17 +150,17 @@ class ClassifierTraining(TrainingTask):
         kind = quick if quick and given.keys() <= quick.model_fields.keys() else type(attack)
         return kind.parse(_CHEAPER.get(attack.name, {}) | given)
 
-    def examiner(self, attacks: Sequence[Attack]) -> Attack:
-        first = super().examiner(attacks)
+    def validation_attack(self, attacks: Sequence[Attack]) -> Attack:
+        first = super().validation_attack(attacks)
         if first.name == "none":
             return first
         return Pgd(eps=first.eps, norm=first.norm or self.recipe.norm or first.norms[0])
 
-    def sturdier(self, attack: Attack) -> Attack | None:
+    def multi_step_attack(self, attack: Attack) -> Attack | None:
         single = isinstance(attack, _PLAIN) and getattr(attack, "steps", 1) == 1
         return QuickPgd() if single else None
 
-    def described(self) -> dict[str, Any]:
+    def model_options(self) -> dict[str, Any]:
         names = self.data.class_names
         return {"classes": [names[i] for i in range(len(names))] if len(names) == self.data.outputs else None}
 
@@ -201,7 +201,7 @@ class ClassifierTraining(TrainingTask):
         plain = isinstance(attack, _PLAIN) and attack.target is None
         engine = self.graphed if self._replays(batch) else self.engine
         given = engine, clean, labels, batch.threat, dice, None, batch.shard.seed
-        problem = _Practice(*given, diverge=self.recipe.loss == "trades") if plain else Problem(*given)
+        problem = _TrainingProblem(*given, diverge=self.recipe.loss == "trades") if plain else Problem(*given)
         problem.targets = attack.targets(problem, self.data.outputs)
         found = attack.run(problem)
         images = found if isinstance(found, Tensor) else found.inputs

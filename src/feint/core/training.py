@@ -62,9 +62,9 @@ class Recipe(Settings):
     dropout: _Share | None = None
     """The rate of the model's dropout layers. Default: as the model has them."""
     average: _Share = 0.0
-    """Judge and save a moving average of the weights with this decay, such as 0.995."""
+    """Validate and save a moving average of the weights with this decay, such as 0.995."""
     augment: Literal["none", "crop", "crop-flip"] = "crop-flip"
-    """Random shifts and mirroring of the training inputs. Default for classifiers: what the classes bear."""
+    """Random shifts and mirroring of the inputs. Default for classifiers: those that preserve the labels."""
     holdout: Annotated[Number, Field(gt=0, lt=1)] = 0.1
     """The share of the training examples, at most 1,000, kept back to choose the best epoch."""
     limit: _Count | None = None
@@ -91,14 +91,15 @@ class TrainingBatch:
 
 
 class TrainingTask(ABC):
-    """One way to train. ``feint/<task>/training.py`` has ``training_task(task, model, data, recipe) -> TrainingTask``.
+    """A task's part in training: its examples, its loss and its validation.
 
-    `model` is the trainer's own float32 copy on the training device, and `data` the training split. The
-    global random generators are seeded while a training_task is built and anew for each batch. The module may
-    also have ``load_for(spec, data)``, which loads a named model fitted to the data it will train on.
+    ``feint/<task>/training.py`` builds one in ``training_task(task, model, data, recipe)``, and may have
+    ``load_for(spec, data)``, which loads a named model fitted to the data it will train on. `model` is the
+    trainer's own float32 copy on the training device, and `data` the training split. The global random
+    generators are seeded during construction and anew for each batch.
     """
 
-    learner: nn.Module
+    trained_module: nn.Module
     """What is updated; its state dict becomes ``model.safetensors``. The rest of the model stays frozen."""
     defaults: Mapping[str, Any]
     """Recipe options for those that the user left unset. It must give ``attacks``, ``epochs``,
@@ -107,7 +108,7 @@ class TrainingTask(ABC):
     """How often an epoch visits each example, for examples such as videos that hold many samples."""
     losses: ClassVar[Sequence[str]] = ("madry",)
     makes_model: ClassVar[bool] = True
-    """False when the learner is not the model (an attack's generator), so the run is no MODEL."""
+    """False when an attack's generator is trained instead of the model, so the folder is not a MODEL."""
 
     def __init__(self, task: Task, model: Any, data: Any, recipe: Recipe) -> None:
         self.task, self.model, self.data = task, model, data
@@ -115,7 +116,7 @@ class TrainingTask(ABC):
         self.metrics: Mapping[str, Metric] = task.metrics
 
     def attack(self, choice: Choice) -> Attack:
-        """The attack that a user's words mean in training. Raise `InputError` for one that cannot serve."""
+        """The attack that `choice` means in training. Raise `InputError` for one that is unsuitable."""
         return self.task.attacks.create(choice)
 
     def lr_multipliers(self) -> Mapping[nn.Parameter, float]:
@@ -136,27 +137,27 @@ class TrainingTask(ABC):
 
     @abstractmethod
     def loss(self, examples: Any) -> Tensor:
-        """The batch's mean loss. The learner is in train mode, under autocast if the engine chose bf16."""
+        """The batch's mean loss. It runs in train mode, and under autocast if the engine chose bf16."""
 
-    def examiner(self, attacks: Sequence[Attack]) -> Attack:
+    def validation_attack(self, attacks: Sequence[Attack]) -> Attack:
         """The attack, given those of the recipe, under which the held-out examples choose the best epoch."""
         return next((attack for attack in attacks if attack.name != "none"), attacks[0])
 
-    def examine(self, shard: Shard, attack: Attack, threat: Threat) -> list[Record]:
-        """Judge held-out examples. The model is frozen and in eval mode."""
+    def validate(self, shard: Shard, attack: Attack, threat: Threat) -> list[Record]:
+        """Attack and score held-out examples. The model is frozen and in eval mode."""
         return self.task.evaluation(shard).attack(attack, threat, keep_inputs=False).records
 
     def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
         """Figures named in `metrics`; the first one chooses the best epoch."""
         return self.task.summarise(records)
 
-    def sturdier(self, attack: Attack) -> Attack | None:
+    def multi_step_attack(self, attack: Attack) -> Attack | None:
         """What replaces a single-step attack once the model has overfitted to it; None for other attacks."""
         return None
 
-    def described(self) -> dict[str, Any]:
+    def model_options(self) -> dict[str, Any]:
         """`ModelSpec` options, as JSON, that rebuild the model beyond those that the user gave."""
         return {}
 
     def export(self, folder: Path) -> None:  # noqa: B027
-        """Write whatever else loading needs beside ``model.safetensors``. The learner has those weights."""
+        """Write whatever else loading needs beside ``model.safetensors``. The module has those weights."""

@@ -36,7 +36,7 @@ class FlowTraining(TrainingTask):
         super().__init__(task, model, data, recipe)
         if not list(model.parameters()):
             raise InputError("this flow model has no weights to train; try a defence instead")
-        self.learner, self.teacher = model.network, copy.deepcopy(model).eval().requires_grad_(False)
+        self.trained_module, self.teacher = model.network, copy.deepcopy(model).eval().requires_grad_(False)
         self.repeats = max(32 // len(data.ids), 1)  # a few pairs still hold many crops
         self.defaults = {
             "attacks": ["pgd"],
@@ -60,8 +60,8 @@ class FlowTraining(TrainingTask):
             unset -= {"steps"}
         return self.task.attacks.create(attack, **{k: v for k, v in _IN_TRAINING.items() if k in unset})
 
-    def examiner(self, attacks: Sequence[Attack]) -> Attack:
-        first = super().examiner(attacks)
+    def validation_attack(self, attacks: Sequence[Attack]) -> Attack:
+        first = super().validation_attack(attacks)
         if first.name not in ("fgsm", "pgd", "cospgd"):
             return first
         return Pgd.parse(first.model_dump(exclude_unset=True, exclude={"steps", "step"}))
@@ -119,7 +119,7 @@ class FlowTraining(TrainingTask):
 
     def loss(self, examples: tuple[Tensor, Tensor, Tensor]) -> Tensor:
         clean, attacked, truth = examples
-        for module in self.learner.modules():
+        for module in self.trained_module.modules():
             if isinstance(module, nn.BatchNorm2d):  # a few attacked crops would spoil its statistics
                 module.eval()
         supervised = EndPointError(truth.nan_to_num(0), truth.isfinite().all(dim=1))
@@ -130,7 +130,7 @@ class FlowTraining(TrainingTask):
         divergence = EndPointError(clean_flow, torch.ones_like(supervised.mask)).loss(flow, attacked)
         return (supervised.loss(clean_flow, clean) + self.recipe.beta * divergence).mean()
 
-    def examine(self, shard: Shard, attack: Attack, threat: Threat) -> list[Record]:
+    def validate(self, shard: Shard, attack: Attack, threat: Threat) -> list[Record]:
         assert isinstance(attack, FlowAttack)
         trial = PairEvaluation(shard)
         trial.pair = self._with_truth(trial.pair)

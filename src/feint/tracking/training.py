@@ -32,7 +32,7 @@ from feint.tracking.models.tracker import Candidates, CropTracker
 SEARCHES = 4
 """Search regions cut for each template."""
 EPOCH_VISITS = 10_000  # a large data set's clips are visited once an epoch, a small one's many times
-EXAMINED_FRAMES = 60
+VALIDATION_FRAMES = 60
 SHIFT, STRETCH = 0.25, 0.15  # the jitter of the last box, in units of its scale
 
 
@@ -95,28 +95,28 @@ class ClipTraining(TrainingTask):
     def encoded(self, template: View, pixels: Tensor) -> Any:
         return self.model.encode(template.crop(pixels), _fractions([template]))
 
-    def examine(self, shard: Shard, attack: Attack, threat: Threat) -> list[Record]:
+    def validate(self, shard: Shard, attack: Attack, threat: Threat) -> list[Record]:
         """One pass over the start of each clip."""
         clip = self.data.clip(*shard.positions)
         assert not isinstance(clip.source, Path)
         short = replace(
             clip,
             benchmark="own",
-            source=clip.source[:EXAMINED_FRAMES],
-            regions=clip.regions[:EXAMINED_FRAMES],
+            source=clip.source[:VALIDATION_FRAMES],
+            regions=clip.regions[:VALIDATION_FRAMES],
         )
-        return super().examine(replace(shard, data=Clips([short], {}), positions=[0]), attack, threat)
+        return super().validate(replace(shard, data=Clips([short], {}), positions=[0]), attack, threat)
 
 
 class GeneratorTraining(ClipTraining):
     makes_model = False
-    learner: Generator
+    trained_module: Generator
 
     def __init__(self, task: Task, model: Any, data: Clips, recipe: Recipe, csa: Csa) -> None:
         super().__init__(task, model, data, recipe)
         self.csa = csa
         eps = next(eps for eps in (csa.eps, recipe.eps, task.default_eps["linf"]) if eps is not None)
-        self.learner = Generator(csa.width, csa.levels, eps).to(next(model.parameters()).device)
+        self.trained_module = Generator(csa.width, csa.levels, eps).to(next(model.parameters()).device)
         self.metrics = {
             **task.metrics,
             "success": Metric(label="Success under the generator", better="lower", unit="score"),
@@ -144,10 +144,10 @@ class GeneratorTraining(ClipTraining):
             clean = self.model.detect(crops, memory)
         changes = []
         if self.csa.mode != "search":
-            changes.append(self.learner(template.crop(template.clean)))
+            changes.append(self.trained_module(template.crop(template.clean)))
             memory = self.encoded(template, template.plus(changes[-1]))
         if self.csa.mode != "template":
-            changes.append(self.learner(crops))
+            changes.append(self.trained_module(crops))
             crops = torch.cat(
                 [
                     view.crop(view.plus(change[None]))
@@ -157,14 +157,14 @@ class GeneratorTraining(ClipTraining):
         change = torch.cat([change.flatten() for change in changes])
         return self.csa.loss(self.model, clean, self.model.detect(crops, memory), change)
 
-    def examine(self, shard: Shard, attack: Attack, threat: Threat) -> list[Record]:
-        return super().examine(shard, self.csa.using(self.learner), threat)
+    def validate(self, shard: Shard, attack: Attack, threat: Threat) -> list[Record]:
+        return super().validate(shard, self.csa.using(self.trained_module), threat)
 
 
 class TrackerTraining(ClipTraining):
     def __init__(self, task: Task, model: Any, data: Clips, recipe: Recipe) -> None:
         super().__init__(task, model, data, recipe)
-        self.learner = model
+        self.trained_module = model
         self.defaults = {
             "attacks": ["rtaa:steps=2"],
             "epochs": 5,
@@ -221,7 +221,7 @@ def tracking_loss(tracker: CropTracker, found: Candidates, truth: Tensor) -> Ten
     margins = tracker.margins(found, truth)
     hardest = margins.masked_fill(~negative, -1e4).logsumexp(
         dim=1
-    )  # one strong decoy is enough to lose the target
+    )  # one strong distractor is enough to lose the target
     scores = F.softplus(-margins[positive]).mean() + F.softplus(hardest).mean()
     boxes, wanted = found.boxes[positive], truth[:, None].expand_as(found.boxes)[positive]
     return (

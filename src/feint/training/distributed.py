@@ -1,4 +1,4 @@
-"""The processes that train together. `torchrun` starts several; without it the distributed is one."""
+"""The processes that train together. `torchrun` starts several; without it there is one."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -23,16 +23,16 @@ class DistributedContext:
     size: int = 1
 
     @property
-    def leads(self) -> bool:
-        """Only the leader touches the run's folder, so machines need no shared disk."""
+    def is_main(self) -> bool:
+        """Only the main process touches the run's folder, so machines need no shared disk."""
         return self.rank == 0
 
-    def from_leader(self, work: Callable[[], T]) -> T:
-        """The leader does `work`; everyone gets its result, or its refusal."""
+    def run_on_main(self, work: Callable[[], T]) -> T:
+        """The main process does `work`; every process gets its result or its `InputError`."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None]
-        if self.leads:
+        if self.is_main:
             try:
                 outcome = [work()]
             except InputError as error:
@@ -69,7 +69,7 @@ class DistributedContext:
 
 
 @contextmanager
-def join(device_name: str | None) -> Iterator[DistributedContext]:
+def process_group(device_name: str | None) -> Iterator[DistributedContext]:
     device = choose_device(device_name)
     starts = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized()
     if device.type == "cuda" and "LOCAL_RANK" in os.environ and device_name in (None, "cuda"):

@@ -21,7 +21,7 @@ from feint.core.task import Task
 from feint.core.training import Recipe, TrainingTask
 from feint.training.checkpoints import STATE_FILE
 from feint.training.curves import write_curves
-from feint.training.distributed import DistributedContext, join
+from feint.training.distributed import DistributedContext, process_group
 from feint.training.manifest import MANIFEST_FILE, SEEN_FILE, TrainingManifest, read_manifest
 from feint.training.schedule import Split, TrainingSchedule
 from feint.training.trained import fingerprints, seen_by, trained_spec
@@ -42,7 +42,7 @@ def train(
     Under torchrun, only the first process returns the manifest.
     """
     model = trained_spec(model)
-    with join(recipe.device) as distributed, ExitStack() as held:
+    with process_group(recipe.device) as distributed, ExitStack() as held:
         with seeded(recipe.seed, "start"):
             training_task = _training_task(model, data, recipe, task, distributed)
         split = Split.of(
@@ -54,14 +54,14 @@ def train(
             held.enter_context(claim(out, MANIFEST_FILE))
             return _begin(model, data, training_task, schedule, out)
 
-        manifest = distributed.from_leader(open_folder)
+        manifest = distributed.run_on_main(open_folder)
         if not manifest.complete:
             _run(
                 Trainer(training_task, schedule, distributed, out),
                 manifest,
-                shown=progress and distributed.leads,
+                shown=progress and distributed.is_main,
             )
-        return manifest if distributed.leads else None
+        return manifest if distributed.is_main else None
 
 
 def _training_task(
@@ -121,11 +121,11 @@ def _begin(
         label=model.label,
         architecture=model.model if tasks.named_task(model.model) else None,
         model_options=model.model_dump(mode="json", include={"size", "normalize", "options"})
-        | training_task.described(),
+        | training_task.model_options(),
         makes_model=training_task.makes_model,
         data=data.label,
         recipe={
-            "attacks": [o.label for o in schedule.given],
+            "attacks": [config.label for config in schedule.given],
             "eps": threat.eps,
             "norm": threat.norm,
             **recipe,
@@ -137,7 +137,7 @@ def _begin(
         training_examples=len(split.training),
         validation=[ids[position] for position in split.validation],
         test=[ids[position] for position in split.test],
-        examiner=schedule.examiner.label,
+        examiner=schedule.validation_attack.label,
         measures=dict(training_task.metrics),
     )
     if (out / TRAINED_WEIGHTS).exists() or (out / STATE_FILE).exists():  # otherwise there is nothing to lose
@@ -184,9 +184,9 @@ def _run(trainer: Trainer, manifest: TrainingManifest, *, shown: bool) -> None:
             epoch = progress.epochs[-1]
             figures = f"; held out: {manifest.show(epoch.held_out)}" if epoch.held_out else ""
             console.print(f"{name}, {epoch.seconds:.0f} s: loss {epoch.loss:.3g}{figures}")
-            if trainer.distributed.leads:
+            if trainer.distributed.is_main:
                 write_curves(manifest, out)
                 manifest.write(out)
     console.print("\n".join(manifest.verdict()))
-    if trainer.distributed.leads:
+    if trainer.distributed.is_main:
         (out / STATE_FILE).unlink(missing_ok=True)

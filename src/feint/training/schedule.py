@@ -15,7 +15,7 @@ from feint.core.threats.base import Threat
 from feint.core.training import Recipe, TrainingTask
 
 MOST_HELD_OUT = 1000
-WARM_UP = 0.1
+LR_WARM_UP = 0.1  # the share of the updates over which the learning rate rises
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,13 @@ class AttackConfig:
         return cls(attack, threat)
 
     @property
-    def attacks(self) -> bool:
+    def perturbs(self) -> bool:
         return self.attack.name != "none"
 
     @property
     def label(self) -> str:
         budget = show_budget(self.threat.norm, self.threat.eps)
-        return f"{self.attack.label} at {budget}" if self.attacks else "no attack"
+        return f"{self.attack.label} at {budget}" if self.perturbs else "no attack"
 
 
 class TrainingSchedule:
@@ -69,37 +69,39 @@ class TrainingSchedule:
         self.given = [
             AttackConfig.of(training_task.attack(choice), training_task) for choice in recipe.attacks
         ]
-        self.mix = [config for config in self.given if config.attacks] or self.given[:1]
-        self.examiner = AttackConfig.of(
-            training_task.examiner([config.attack for config in self.given]), training_task
+        self.mix = [config for config in self.given if config.perturbs] or self.given[:1]
+        self.validation_attack = AttackConfig.of(
+            training_task.validation_attack([config.attack for config in self.given]), training_task
         )
-        if not self.mix[0].attacks:
+        if not self.mix[0].perturbs:
             self.clean_share = 1.0
         elif recipe.clean_share is None:
             self.clean_share = 1 - len(self.mix) / len(self.given)
         else:
             self.clean_share = recipe.clean_share
 
-        self.visits = np.repeat(split.training, training_task.repeats)
-        if min(recipe.batch_size, len(self.visits)) < processes:
+        self.samples = np.repeat(split.training, training_task.repeats)
+        if min(recipe.batch_size, len(self.samples)) < processes:
             raise InputError(
                 f"{processes} processes need a batch of at least {processes} examples; "
                 "raise --batch-size, or use fewer processes"
             )
-        self.per_epoch = min(math.ceil(len(self.visits) / recipe.batch_size), len(self.visits) // processes)
+        self.per_epoch = min(math.ceil(len(self.samples) / recipe.batch_size), len(self.samples) // processes)
         self.updates = self.per_epoch * recipe.epochs
         if self.updates < len(self.mix):
-            raise InputError(f"{self.updates} updates cannot meet {len(self.mix)} attacks; raise --epochs")
+            raise InputError(
+                f"{self.updates} updates are too few for {len(self.mix)} attacks; raise --epochs"
+            )
 
     def batches(self, epoch: int) -> list[np.ndarray]:
-        """One epoch's batches, all of nearly one size: a tiny last one would upset batch norms."""
-        order = np.random.default_rng(derive_seed(self.recipe.seed, "order", epoch)).permutation(self.visits)
+        """One epoch's batches, all of nearly one size: a tiny last one would distort batch norms."""
+        order = np.random.default_rng(derive_seed(self.recipe.seed, "order", epoch)).permutation(self.samples)
         return np.array_split(order, self.per_epoch)
 
     def active(self, update: int) -> Sequence[AttackConfig]:
         return self.mix[: 1 + update * len(self.mix) // self.updates] if self.recipe.staged else self.mix
 
-    def config(self, update: int) -> AttackConfig:
+    def attack_at(self, update: int) -> AttackConfig:
         active = self.active(update)
         turn = active[update % len(active)]
         return replace(turn, threat=replace(turn.threat, eps=turn.threat.eps * self.budget_share(update)))
@@ -115,6 +117,6 @@ class TrainingSchedule:
     def rate(self, update: int) -> float:
         if self.recipe.schedule == "constant":
             return self.peak_rate
-        rise = min((update + 1) / (WARM_UP * self.updates), 1)
-        fall = max(update / self.updates - WARM_UP, 0) / (1 - WARM_UP)
+        rise = min((update + 1) / (LR_WARM_UP * self.updates), 1)
+        fall = max(update / self.updates - LR_WARM_UP, 0) / (1 - LR_WARM_UP)
         return self.peak_rate * rise * (1 + math.cos(math.pi * fall)) / 2

@@ -18,24 +18,24 @@ class _Loss(nn.Module):
 
     def __init__(self, training_task: TrainingTask) -> None:
         super().__init__()
-        self.training_task, self.learner = training_task, training_task.learner
+        self.training_task, self.trained_module = training_task, training_task.trained_module
 
     def forward(self, examples: object) -> Tensor:
         return self.training_task.loss(examples)
 
 
-def trainable(learner: nn.Module) -> list[nn.Parameter]:
+def trainable_weights(module: nn.Module) -> list[nn.Parameter]:
     """Layers that the user froze stay frozen; a model frozen as a whole was only made for inference."""
-    weights = [weight for weight in learner.parameters() if weight.is_floating_point()]
+    weights = [weight for weight in module.parameters() if weight.is_floating_point()]
     if not weights:
         raise InputError("this model has no parameters to train")
     return [weight for weight in weights if weight.requires_grad] or weights
 
 
-def set_dropout(learner: nn.Module, rate: float) -> None:
+def set_dropout(module: nn.Module, rate: float) -> None:
     layers: list[tuple[nn.Module, str]] = []
-    layers += [(m, "p") for m in learner.modules() if isinstance(m, nn.modules.dropout._DropoutNd)]
-    layers += [(m, "drop_rate") for m in learner.modules() if hasattr(m, "drop_rate")]  # timm's CNNs
+    layers += [(m, "p") for m in module.modules() if isinstance(m, nn.modules.dropout._DropoutNd)]
+    layers += [(m, "drop_rate") for m in module.modules() if hasattr(m, "drop_rate")]  # timm's CNNs
     if rate and not layers:
         raise InputError("this model has no dropout layers; add some, or leave out --dropout")
     for layer, name in layers:
@@ -43,7 +43,7 @@ def set_dropout(learner: nn.Module, rate: float) -> None:
 
 
 class TrainState:
-    """Outside `gradient`, the learner is frozen and in eval mode, as attacks need it."""
+    """Outside `gradient`, the trained module is frozen and in eval mode, as attacks need it."""
 
     def __init__(
         self,
@@ -52,16 +52,20 @@ class TrainState:
         distributed: DistributedContext,
         precision: str,
     ) -> None:
-        self.learner, self.recipe, self.weights = training_task.learner, training_task.recipe, weights
+        self.trained_module, self.recipe, self.weights = (
+            training_task.trained_module,
+            training_task.recipe,
+            weights,
+        )
         self.distributed, self.precision = distributed, precision
-        if precision != "fp32":  # the engine has shown that the model bears this layout
-            for layer in self.learner.modules():
+        if precision != "fp32":  # the engine has shown that the model works in this memory layout
+            for layer in self.trained_module.modules():
                 if isinstance(layer, nn.Conv2d):
                     layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
-        with self._learning():
+        with self._train_mode():
             self.loss = distributed.sharing_gradients(_Loss(training_task))
         self.optimizer = self._optimizer(training_task.lr_multipliers())
-        self.live: dict[str, Tensor] = self.learner.state_dict()
+        self.live: dict[str, Tensor] = self.trained_module.state_dict()
         averaged = {k: v for k, v in self.live.items() if self.recipe.average and v.is_floating_point()}
         self.average = {name: values.clone() for name, values in averaged.items()}
 
@@ -74,7 +78,7 @@ class TrainState:
             {
                 "params": members,
                 "weight_decay": recipe.weight_decay if decays else 0,
-                "lr_multipliers": factor,
+                "lr_multiplier": factor,
             }
             for (decays, factor), members in kinds.items()
         ]
@@ -84,20 +88,20 @@ class TrainState:
         return torch.optim.AdamW(groups, betas=(recipe.momentum, 0.999), fused=fused)
 
     @contextmanager
-    def _learning(self) -> Iterator[None]:
-        self.learner.train()
+    def _train_mode(self) -> Iterator[None]:
+        self.trained_module.train()
         for weight in self.weights:
             weight.requires_grad_()
         try:
             with torch.enable_grad():
                 yield
         finally:
-            self.learner.eval().requires_grad_(False)
+            self.trained_module.eval().requires_grad_(False)
 
     def gradient(self, examples: object, share: float) -> tuple[float, float]:
-        """The whole distributed's loss and gradient norm. `share` weighs this process's examples."""
+        """The loss and gradient norm over all processes. `share` weighs this process's examples."""
         device = self.distributed.device.type
-        with self._learning():
+        with self._train_mode():
             with ExitStack() as modes:
                 modes.enter_context(
                     torch.autocast(device, torch.bfloat16, PLANS[self.precision] == torch.bfloat16)
@@ -113,17 +117,19 @@ class TrainState:
 
     def step(self, rate: float, update: int) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = rate * group["lr_multipliers"]
+            group["lr"] = rate * group["lr_multiplier"]
         self.optimizer.step()
         self.optimizer.zero_grad()
-        self.distributed.share_buffers(self.learner)
-        decay = min(self.recipe.average, update / (update + 10))  # early averages forget the start
+        self.distributed.share_buffers(self.trained_module)
+        decay = min(
+            self.recipe.average, update / (update + 10)
+        )  # less at first, so the starting weights fade
         for name, mean in self.average.items():
             mean.lerp_(self.live[name], 1 - decay)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """The learner holds the weights that are judged and saved."""
+        """Swap in the moving average, which is what is validated and saved."""
         own = {name: self.live[name].clone() for name in self.average}
         _copy(self.average, self.live)
         try:

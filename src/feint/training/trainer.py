@@ -21,14 +21,15 @@ from feint.training.checkpoints import read_state, write_state, write_tensors
 from feint.training.distributed import DistributedContext
 from feint.training.manifest import Epoch, Progress
 from feint.training.schedule import AttackConfig, TrainingSchedule
-from feint.training.state import TrainState, set_dropout, trainable
+from feint.training.state import TrainState, set_dropout, trainable_weights
 
 CHECKPOINT_SECONDS = 120
 OVERFITTED_GAP = 0.2  # held-out accuracy under the single step, less that under several
+_WARM_UP_SEED = "rehearsal"  # seeds derive from this text, so stored runs need it to resume exactly
 
 
 class Trainer:
-    """Begins, or takes up the state in `folder`."""
+    """Starts a run, or resumes it from the checkpoint in `folder`."""
 
     def __init__(
         self,
@@ -37,35 +38,28 @@ class Trainer:
         distributed: DistributedContext,
         folder: Path,
     ) -> None:
-        self.training_task, self.schedule, self.distributed, self.folder = (
-            training_task,
-            schedule,
-            distributed,
-            folder,
-        )
+        self.training_task, self.schedule = training_task, schedule
+        self.distributed, self.folder = distributed, folder
         recipe = training_task.recipe
         if recipe.dropout is not None:
-            set_dropout(training_task.learner, recipe.dropout)
-        weights = trainable(training_task.learner)
-        for module in (training_task.model, training_task.learner):
+            set_dropout(training_task.trained_module, recipe.dropout)
+        weights = trainable_weights(training_task.trained_module)
+        for module in (training_task.model, training_task.trained_module):
             module.eval().requires_grad_(False)
 
-        state = distributed.from_leader(lambda: read_state(folder))
+        state = distributed.run_on_main(lambda: read_state(folder))
         precision = state[1].precision if state else recipe.precision
         if precision == "auto" and distributed.device.type == "cuda":
             # A timed trial there measures Python's launches, which replay removes. Agreement still counts.
             precision = candidates(distributed.device)[0]
         # The engine is tuned on the starting weights even when resuming, so that it decides as it did then.
         self.engine = Engine(training_task.task.network(training_task.model), precision)
-        first = self._shard(
-            schedule.batches(0)[0][distributed.rank :: distributed.size].tolist(), "rehearsal"
-        )
-        with seeded(recipe.seed, "rehearsal"):
-            training_task.warm_up(
-                TrainingBatch(first, schedule.mix[0].attack, schedule.mix[0].threat, clean=0)
-            )
+        own = schedule.batches(0)[0][distributed.rank :: distributed.size].tolist()
+        first, config = self._shard(own, _WARM_UP_SEED), schedule.mix[0]
+        with seeded(recipe.seed, _WARM_UP_SEED):
+            training_task.warm_up(TrainingBatch(first, config.attack, config.threat, clean=0))
         if not state:
-            precision = distributed.from_leader(lambda: self.engine.plan or precision.replace("auto", "fp32"))
+            precision = distributed.run_on_main(lambda: self.engine.plan or precision.replace("auto", "fp32"))
         self.train_state = TrainState(training_task, weights, distributed, precision)
         self.progress = state[1] if state else Progress(precision=precision)
         if state:
@@ -73,7 +67,7 @@ class Trainer:
         self.saved_at, self.saving_took = time.perf_counter(), 0.0
 
     def run_epoch(self, tick: Callable[[float], None]) -> None:
-        """Finish the current epoch, judge it and save it. `tick` hears each update's loss."""
+        """Finish, validate and save the current epoch. `tick` is called with each update's loss."""
         progress, schedule = self.progress, self.schedule
         began = time.perf_counter() - progress.seconds
         for positions in schedule.batches(len(progress.epochs))[progress.updates % schedule.per_epoch :]:
@@ -87,7 +81,7 @@ class Trainer:
             ):
                 self._save_state()
             tick(loss)
-        self._judge_epoch()
+        self._finish_epoch()
         progress.epochs[-1].seconds = time.perf_counter() - began
         progress.loss_sum = progress.seconds = 0
         # A large model on little data would spend much of its time writing. After a return to the saved
@@ -98,8 +92,10 @@ class Trainer:
 
     def _update(self, positions: np.ndarray) -> float:
         update, distributed, schedule = self.progress.updates, self.distributed, self.schedule
-        config = schedule.config(update)
-        attack = (self.progress.overfitted and self.training_task.sturdier(config.attack)) or config.attack
+        config = schedule.attack_at(update)
+        attack = config.attack
+        if self.progress.overfitted:
+            attack = self.training_task.multi_step_attack(attack) or attack
         own = positions[distributed.rank :: distributed.size].tolist()
         clean = len(range(distributed.rank, schedule.clean_count(update, len(positions)), distributed.size))
         batch = TrainingBatch(self._shard(own, update), attack, config.threat, clean)
@@ -134,16 +130,16 @@ class Trainer:
         kept = kept if progress.best else "No epoch had finished"
         return InputError(f"training stopped at {when}: {fault}. {cause}. {kept}")
 
-    def _judge_epoch(self) -> None:
+    def _finish_epoch(self) -> None:
         progress, schedule = self.progress, self.schedule
         self._check_weights()
         with self.train_state.averaged():
             self.engine.refresh()
-            figures = self._examine(schedule.examiner)
+            figures = self._validate(schedule.validation_attack)
             overfitted = self._overfitted(figures)
             is_best = self._is_best(figures)
             if is_best:
-                self.distributed.from_leader(self._save_model)
+                self.distributed.run_on_main(self._save_model)
         progress.epochs.append(
             Epoch(loss=progress.loss_sum / schedule.per_epoch, seconds=0, held_out=figures)
         )
@@ -151,30 +147,22 @@ class Trainer:
             progress.best = len(progress.epochs)
         if overfitted:
             progress.overfitted = len(progress.epochs)
-            self.train_state.restart_from(self.distributed.from_leader(lambda: read_weights(self.folder)))
+            self.train_state.restart_from(self.distributed.run_on_main(lambda: read_weights(self.folder)))
 
-    def _examine(self, config: AttackConfig) -> dict[str, Estimate]:
+    def _validate(self, config: AttackConfig) -> dict[str, Estimate]:
         """The headline on the held-out examples and, where it has one, its clean counterpart."""
-        training_task, held, distributed = (
-            self.training_task,
-            self.schedule.split.validation,
-            self.distributed,
-        )
-        size = (
-            min(
-                training_task.task.shard_size(training_task.data, distributed.device),
-                math.ceil(len(held) / distributed.size),
-            )
-            or 1
-        )
+        training_task, distributed = self.training_task, self.distributed
+        held = self.schedule.split.validation
+        largest = training_task.task.shard_size(training_task.data, distributed.device)
+        size = min(largest, math.ceil(len(held) / distributed.size)) or 1
         records: list[Record] = []
         for start in range(distributed.rank * size, len(held), distributed.size * size):
             shard = self._shard(held[start : start + size], "validation")
             try:
                 with seeded(shard.seed, start):
-                    records += training_task.examine(shard, config.attack, config.threat)
+                    records += training_task.validate(shard, config.attack, config.threat)
             except (Inconclusive, InputError) as error:
-                raise self._stopped(f"the held-out examples cannot be judged ({error})") from error
+                raise self._stopped(f"the held-out examples cannot be scored ({error})") from error
         records = distributed.gather(records)
         figures = training_task.summarise(records) if records else {}
         headline = next(iter(figures), None)
@@ -195,27 +183,19 @@ class Trainer:
         active = self.schedule.active(last)
         if self.progress.overfitted or not figures or self.schedule.budget_share(last) < 1:
             return False
-        if not all(self.training_task.sturdier(config.attack) for config in active):
+        if not all(self.training_task.multi_step_attack(config.attack) for config in active):
             return False
         name, several = next(iter(figures.items()))
-        single = self._examine(replace(self.schedule.examiner, attack=active[0].attack))[name]
+        single = self._validate(replace(self.schedule.validation_attack, attack=active[0].attack))[name]
         return single.value - several.value > OVERFITTED_GAP and single.low > several.high
 
     def _shard(self, positions: Sequence[int], purpose: object) -> Shard:
-        training_task, seed = self.training_task, derive_seed(self.schedule.recipe.seed, purpose)
-        return Shard(
-            training_task.model,
-            self.engine,
-            self.distributed.device,
-            training_task.data,
-            positions,
-            seed,
-            False,
-            illustrate=False,
-        )
+        model, data, device = self.training_task.model, self.training_task.data, self.distributed.device
+        seed = derive_seed(self.schedule.recipe.seed, purpose)
+        return Shard(model, self.engine, device, data, positions, seed, False, illustrate=False)
 
     def _check_weights(self) -> None:
-        for name, values in self.training_task.learner.named_parameters():
+        for name, values in self.training_task.trained_module.named_parameters():
             if not values.isfinite().all():
                 raise self._stopped(f"the weight {name} is no longer finite")
 
@@ -225,7 +205,7 @@ class Trainer:
 
     def _save_state(self) -> None:
         began = time.perf_counter()
-        if self.distributed.leads:
+        if self.distributed.is_main:
             self._check_weights()
             write_state(self.folder, self.train_state.state(), self.progress)
         self.saved_at = time.perf_counter()

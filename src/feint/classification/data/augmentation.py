@@ -1,4 +1,4 @@
-"""Random shifts and mirroring of training images, and whether a data set's classes survive them."""
+"""Random shifts and mirroring of training images, and whether they preserve a data set's labels."""
 
 import numpy as np
 import torch
@@ -28,8 +28,8 @@ def augment(images: Tensor, dice: Dice, kind: str) -> Tensor:
     return padded.gather(2, places.view(count, 1, -1).expand(-1, channels, -1)).view_as(images)
 
 
-def harmless_augmentation(data: Examples) -> str:
-    """The most that leaves the nearest class mean as good a guess: photos bear it all, digits none."""
+def label_preserving_augmentation(data: Examples) -> str:
+    """The strongest that keeps a nearest-mean classifier's accuracy: all for photos, none for digits."""
     positions = np.random.default_rng(0).permutation(len(data.ids))[:SAMPLE].tolist()
     if len(positions) < 20:
         return "none"

@@ -34,7 +34,7 @@ def load_for(spec: ModelSpec, data: DataSpec) -> Classifier:
     if numbered:  # numbers with wide gaps are some of the model's own classes; 0 to 9 are a set of their own
         fits = len(names) == outputs or 2 * len(present) < len(names) < outputs
     else:
-        fits = _knows(model, names, outputs, images.ordered)
+        fits = _has_classes(model, names, outputs, images.ordered)
     if not fits:
         network: Any = model.network
         if hasattr(network, "reset_classifier"):
@@ -56,7 +56,7 @@ def _classes_in(images: Images) -> Sequence[str]:
     return [str(label) for label in set(labels)]
 
 
-def _knows(model: Classifier, names: Sequence[str], outputs: int, ordered: bool) -> bool:
+def _has_classes(model: Classifier, names: Sequence[str], outputs: int, ordered: bool) -> bool:
     try:
         match_classes(names, model.classes, outputs, ordered=ordered)
     except InputError:
