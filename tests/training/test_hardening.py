@@ -6,12 +6,14 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
 
+import feint
 from feint.classification.attacks.gradient import Pgd
 from feint.classification.data.augmentation import augment
 from feint.classification.training import ClassifierTraining, FastFgsm, QuickPgd
 from feint.core.errors import InputError
+from feint.core.figures import FIGURES
 from feint.core.randomness import Dice
-from feint.core.stats import rate
+from feint.core.stats import Estimate, rate
 from tests.training.toys import EPS, built, convnet, linear, run, two_cues
 
 
@@ -166,6 +168,25 @@ def test_overfitting_to_one_step_is_noticed_and_undone(tmp_path, monkeypatch, ba
     # Adam's first step moves each weight by the learning rate: so this one began at epoch 1's weights.
     moved = (judged[4]["2.weight"] - judged[0]["2.weight"]).abs()
     assert moved.median() == pytest.approx(0.01, rel=0.02) and moved.max() < 0.0102
+
+
+def test_figures_without_an_interval_are_drawn_and_prove_no_overfitting(tmp_path, monkeypatch):
+    values = iter([0.0, 1.0] * 2)  # several steps, then one
+
+    def summarise(self, records):
+        return {"robust_accuracy": Estimate.model_construct(value=next(values), low=None, high=None, n=1)}
+
+    monkeypatch.setattr(ClassifierTraining, "summarise", summarise)
+    manifest = run(built(linear), two_cues(20), tmp_path, attacks="fgsm", ramp=0)
+    (series,) = FIGURES.validate_json((tmp_path / "figures.json").read_bytes())[0].series
+    assert (series.y, series.low, series.high, manifest.progress.overfitted) == ([0, 0], [], [], None)
+
+
+def test_names_reach_the_terminal_as_they_are(tmp_path, monkeypatch, capsys):
+    name = "[/bold][red]:smile:"
+    monkeypatch.setattr(Pgd, "label", name)
+    feint.train(built(linear), two_cues(20), epochs=1, out=tmp_path, progress=True)
+    assert f"under {name} at" in capsys.readouterr().err
 
 
 def test_the_average_trails_the_weights_without_changing_their_path(tmp_path, monkeypatch):

@@ -167,8 +167,9 @@ def _run(trainer: Trainer, manifest: TrainingManifest, *, shown: bool) -> None:
 
     schedule, progress, out = trainer.schedule, trainer.progress, trainer.folder
     manifest.progress = progress
-    console = Console(stderr=True, quiet=not shown, markup=False, highlight=False, soft_wrap=True)
-    columns = bars.TextColumn("{task.description}"), bars.BarColumn(), bars.TimeRemainingColumn()
+    console = Console(stderr=True, quiet=not shown, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    text = bars.TextColumn("{task.description}", markup=False)
+    columns = text, bars.BarColumn(), bars.TimeRemainingColumn()
     with bars.Progress(
         *columns, console=console, transient=True, disable=not shown or not console.is_terminal
     ) as bar:

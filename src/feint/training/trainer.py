@@ -187,6 +187,8 @@ class Trainer:
             return False
         name, several = next(iter(figures.items()))
         single = self._validate(replace(self.schedule.validation_attack, attack=active[0].attack))[name]
+        if single.low is None or several.high is None:  # too few examples to tell
+            return False
         return single.value - several.value > OVERFITTED_GAP and single.low > several.high
 
     def _shard(self, positions: Sequence[int], purpose: object) -> Shard:
