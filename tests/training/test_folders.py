@@ -16,6 +16,7 @@ from feint.core.figures import FIGURES
 from feint.core.io.images import write_png
 from feint.core.specs import DataSpec, ModelSpec
 from feint.training import read_manifest, trained_spec, unseen
+from feint.training.manifest import FORMAT
 from tests.training.toys import EPS, built, linear, run, save_two_cues, two_cues
 
 FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
@@ -122,7 +123,7 @@ def test_a_folder_never_names_code(pets, tmp_path, name):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"format": 2}, "upgrade feint"),
+        ({"format": FORMAT + 1}, "upgrade feint"),
         ({"recipe": 3}, "cannot read"),
         ({"model_options": {"classes": "names.txt"}}, "list its classes"),
         ({"makes_model": False}, "an attack's network"),
