@@ -35,10 +35,12 @@ def load_model(model: Any, *, task: str | None = None, **options: Any) -> nn.Mod
     """A MODEL string as a module that takes [0, 1] images, in eval mode.
 
     `options` are ``weights``, ``size``, ``classes``, ``normalize``, and ``options`` for the model's own.
+    A model from a training folder remembers its training images, and `evaluate` leaves them out.
     """
     spec = training.trained_spec(ModelSpec.parse(options | {"model": model}))
     with seeded("loading"):
         loaded = tasks.load(spec, task=task)[1]
+    training.remember_seen(loaded, spec)
     return loaded.eval() if isinstance(model, str | Path) else loaded
 
 

@@ -17,6 +17,7 @@ from feint.core.io.images import write_png
 from feint.core.specs import DataSpec, ModelSpec
 from feint.training import read_manifest, trained_spec, unseen
 from feint.training.manifest import FORMAT
+from tests.training import stopped
 from tests.training.toys import EPS, built, linear, run, save_two_cues, two_cues
 
 FORMAT_1 = Path(__file__).parent / "fixtures/format-1"
@@ -148,6 +149,21 @@ def test_a_folder_of_format_1_still_opens(tmp_path):
     assert result.metrics["robust_accuracy"].value > 0.85
     feint.report.write_report([FORMAT_1], tmp_path / "report.html")
     assert "Training loss" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("task", stopped.MODELS)
+def test_a_stopped_run_of_format_1_resumes_to_the_same_weights(tmp_path, task):
+    folder = shutil.copytree(stopped.STOPPED / task, tmp_path / "run")
+    before = read_manifest(folder)
+    assert before.validation_attack == json.loads((folder / "training.json").read_text())["examiner"]
+    for _ in range(2):  # the second finds it finished
+        stopped.train(task, folder)
+    after = read_manifest(folder)
+    assert (after.format, after.complete, after.progress.best) == (FORMAT, True, 2)
+    assert (after.validation, after.progress.epochs[0]) == (before.validation, before.progress.epochs[0])
+    expected = load_file(stopped.STOPPED / f"{task}.safetensors")
+    torch.testing.assert_close(load_file(folder / "model.safetensors"), expected, atol=1e-6, rtol=0)
+    assert read_manifest(stopped.train(task, tmp_path / "new")).validation != before.validation
 
 
 def test_a_study_trains_and_then_evaluates(tmp_path):

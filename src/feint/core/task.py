@@ -89,6 +89,13 @@ class Data(ABC):
         """A fingerprint of each example, by which training's examples are recognised later."""
         return [self.digest([position]) for position in positions]
 
+    def contents(self, positions: Sequence[int]) -> list[list[str]]:
+        """For each example, a fingerprint of every image or frame in it, whatever its ground truth.
+
+        Examples that share one are never on both sides of a training split.
+        """
+        return [[digest] for digest in self.digests(positions)]
+
     def finish_saving(self, folder: Path) -> None:  # noqa: B027
         """Complete a folder that `ShardEvaluation.save` has filled, if the layout needs an index."""
 

@@ -2,6 +2,7 @@
 
 from feint.training.manifest import TrainingManifest, read_manifest
 from feint.training.run import train
-from feint.training.trained import trained_spec, unseen
+from feint.training.seen import remember_seen, unseen
+from feint.training.trained import trained_spec
 
-__all__ = ["TrainingManifest", "read_manifest", "train", "trained_spec", "unseen"]
+__all__ = ["TrainingManifest", "read_manifest", "remember_seen", "train", "trained_spec", "unseen"]

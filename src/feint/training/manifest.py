@@ -11,10 +11,8 @@ from feint.core.io.files import write_text
 from feint.core.stats import Estimate
 from feint.core.summary import Metric
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST_FILE = "training.json"
-SEEN_FILE = "seen.txt"
-"""A fingerprint a line, of every example that shaped or chose the weights."""
 
 
 class Epoch(BaseModel):
@@ -52,11 +50,15 @@ class TrainingManifest(BaseModel):
     recipe: dict[str, Any]
     """With every default filled in."""
     fingerprints: dict[str, str]
+    seen_checksum: str | None
+    """Of ``seen.txt``. None in format 1."""
+    disjoint_split: bool
+    """Whether examples that share an image were kept on one side. Resuming must split in the same way."""
     training_examples: int
     validation: list[str]
     test: list[str]
     """Examples kept back for `feint eval`, from data that has no test split."""
-    examiner: str
+    validation_attack: str
     """The attack and budget behind the held-out figures."""
     measures: dict[str, Metric]
     progress: Progress | None = None
@@ -94,7 +96,7 @@ class TrainingManifest(BaseModel):
         kept = f"Kept epoch {progress.best} of {self.recipe['epochs']}"
         figures = progress.epochs[progress.best - 1].held_out
         lines = [
-            f"{kept}. On {len(self.validation):,} held-out examples under {self.examiner}: "
+            f"{kept}. On {len(self.validation):,} held-out examples under {self.validation_attack}: "
             f"{self.show(figures)}. These figures chose the epoch; `feint eval` gives the ones to report."
             if figures
             else f"{kept}, the latest: there are no held-out figures to choose by."
@@ -114,12 +116,22 @@ def _brief(value: Any) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
+def _from_format_1(content: dict[str, Any]) -> dict[str, Any]:
+    return content | {
+        "validation_attack": content["examiner"],
+        "seen_checksum": None,
+        "disjoint_split": False,
+    }
+
+
 def read_manifest(folder: Path) -> TrainingManifest:
     path = folder / MANIFEST_FILE
     try:
         content = json.loads(path.read_bytes())
         if content["format"] <= FORMAT:
-            return TrainingManifest.model_validate(content)
+            return TrainingManifest.model_validate(
+                _from_format_1(content) if content["format"] == 1 else content
+            )
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
             f"cannot read {path} ({str(error).splitlines()[0]}); restore it or train again"

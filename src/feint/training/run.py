@@ -2,7 +2,7 @@
 
 import copy
 import importlib
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,11 @@ from feint.core.training import Recipe, TrainingTask
 from feint.training.checkpoints import STATE_FILE
 from feint.training.curves import write_curves
 from feint.training.distributed import DistributedContext, process_group
-from feint.training.manifest import MANIFEST_FILE, SEEN_FILE, TrainingManifest, read_manifest
-from feint.training.schedule import Split, TrainingSchedule
-from feint.training.trained import fingerprints, seen_by, trained_spec
+from feint.training.manifest import FORMAT, MANIFEST_FILE, TrainingManifest, read_manifest
+from feint.training.schedule import TrainingSchedule
+from feint.training.seen import SEEN_FILE, checksum, read_seen, seen_by, seen_text
+from feint.training.split import Fingerprints, Split, fingerprints
+from feint.training.trained import trained_spec
 from feint.training.trainer import Trainer
 
 
@@ -45,22 +47,31 @@ def train(
     with process_group(recipe.device) as distributed, ExitStack() as held:
         with seeded(recipe.seed, "start"):
             training_task = _training_task(model, data, recipe, task, distributed)
-        split = Split.of(
-            len(training_task.data.ids), training_task.recipe, needs_test=_tests_on_it(training_task, data)
-        )
-        schedule = TrainingSchedule(training_task, split, distributed.size)
+        inherited = seen_by(model, training_task.model)
+        needs_test = _tests_on_it(training_task, data)
+        drawn = Split.random(len(training_task.data.ids), training_task.recipe, needs_test=needs_test)
+        TrainingSchedule(training_task, drawn, distributed.size)  # refuse a bad recipe before the slow part
 
-        def open_folder() -> TrainingManifest:
+        def prepare() -> tuple[TrainingManifest, Split]:
             held.enter_context(claim(out, MANIFEST_FILE))
-            return _begin(model, data, training_task, schedule, out)
+            # Without weights or a checkpoint there is nothing to lose by starting afresh.
+            started = (out / TRAINED_WEIGHTS).exists() or (out / STATE_FILE).exists()
+            earlier = read_manifest(out) if started else None
+            marks = fingerprints(training_task.data, drawn.training + drawn.validation + drawn.test)
+            split = drawn if earlier and not earlier.disjoint_split else drawn.disjoint(marks, recipe.seed)
+            used = [marks[position] for position in split.training + split.validation]
+            seen = seen_text(inherited.union(*(mark.images for mark in used)))
+            schedule = TrainingSchedule(training_task, split, distributed.size)
+            manifest = _new_manifest(model, data, training_task, schedule, used)
+            if earlier:
+                manifest.check_same(earlier, out)
+            return _begin(earlier or manifest, seen, out), split
 
-        manifest = distributed.run_on_main(open_folder)
+        manifest, split = distributed.run_on_main(prepare)
         if not manifest.complete:
-            _run(
-                Trainer(training_task, schedule, distributed, out),
-                manifest,
-                shown=progress and distributed.is_main,
-            )
+            schedule = TrainingSchedule(training_task, split, distributed.size)
+            trainer = Trainer(training_task, schedule, distributed, out)
+            _run(trainer, manifest, shown=progress and distributed.is_main)
         return manifest if distributed.is_main else None
 
 
@@ -108,15 +119,17 @@ def _tests_on_it(training_task: TrainingTask, spec: DataSpec) -> bool:
     return test.ids[0] == training_task.data.ids[0] and test.digest([0]) == training_task.data.digest([0])
 
 
-def _begin(
-    model: ModelSpec, data: DataSpec, training_task: TrainingTask, schedule: TrainingSchedule, out: Path
+def _new_manifest(
+    model: ModelSpec,
+    data: DataSpec,
+    training_task: TrainingTask,
+    schedule: TrainingSchedule,
+    used: list[Fingerprints],
 ) -> TrainingManifest:
-    """The folder's manifest: a new one, or the one that is there if it describes this very run."""
     split, ids = schedule.split, training_task.data.ids
-    seen = fingerprints(training_task.data, split.training + split.validation)
     recipe = training_task.recipe.model_dump(mode="json", exclude={"attacks", "device", "eps", "norm"})
     threat = schedule.mix[0].threat
-    manifest = TrainingManifest(
+    return TrainingManifest(
         task=training_task.task.name,
         label=model.label,
         architecture=model.model if tasks.named_task(model.model) else None,
@@ -131,25 +144,30 @@ def _begin(
             **recipe,
         },
         fingerprints={
-            "the data": xxhash.xxh3_64_hexdigest("".join(seen).encode()),
+            "the data": checksum("".join(mark.example for mark in used)),
             "the starting weights": _fingerprint(training_task.model),
         },
+        seen_checksum=None,
+        disjoint_split=True,
         training_examples=len(split.training),
         validation=[ids[position] for position in split.validation],
         test=[ids[position] for position in split.test],
-        examiner=schedule.validation_attack.label,
+        validation_attack=schedule.validation_attack.label,
         measures=dict(training_task.metrics),
     )
-    if (out / TRAINED_WEIGHTS).exists() or (out / STATE_FILE).exists():  # otherwise there is nothing to lose
-        earlier = read_manifest(out)
-        manifest.check_same(earlier, out)
-        manifest = earlier
-    else:
-        manifest.write(out)
-    if not manifest.complete:
-        write_text(out / SEEN_FILE, "\n".join(sorted(seen_by(model).union(seen))) + "\n")
-    else:
+
+
+def _begin(manifest: TrainingManifest, seen: str, out: Path) -> TrainingManifest:
+    """Write the folder's records. A finished run's are rewritten only if its ``seen.txt`` is unusable."""
+    intact = False
+    if manifest.complete:
         (out / STATE_FILE).unlink(missing_ok=True)
+        with suppress(InputError):
+            intact = bool(read_seen(out))
+    if not intact:
+        manifest.format, manifest.seen_checksum = FORMAT, checksum(seen)
+        manifest.write(out)
+        write_text(out / SEEN_FILE, seen)
     write_curves(manifest, out)
     return manifest
 
@@ -167,7 +185,9 @@ def _run(trainer: Trainer, manifest: TrainingManifest, *, shown: bool) -> None:
 
     schedule, progress, out = trainer.schedule, trainer.progress, trainer.folder
     manifest.progress = progress
-    console = Console(stderr=True, quiet=not shown, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    console = Console(
+        stderr=True, quiet=not shown, markup=False, emoji=False, highlight=False, soft_wrap=True
+    )
     text = bars.TextColumn("{task.description}", markup=False)
     columns = text, bars.BarColumn(), bars.TimeRemainingColumn()
     with bars.Progress(

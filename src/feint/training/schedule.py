@@ -12,30 +12,10 @@ from feint.core.randomness import derive_seed
 from feint.core.summary import show_budget
 from feint.core.task import Attack
 from feint.core.threats.base import Threat
-from feint.core.training import Recipe, TrainingTask
+from feint.core.training import TrainingTask
+from feint.training.split import Split
 
-MOST_HELD_OUT = 1000
 LR_WARM_UP = 0.1  # the share of the updates over which the learning rate rises
-
-
-@dataclass(frozen=True)
-class Split:
-    """Positions in the data."""
-
-    training: list[int]
-    validation: list[int]
-    test: list[int]
-
-    @classmethod
-    def of(cls, count: int, recipe: Recipe, *, needs_test: bool) -> Self:
-        def share(total: int) -> int:
-            return min(math.ceil(recipe.holdout * total), MOST_HELD_OUT, total - 1)
-
-        order = np.random.default_rng(derive_seed(recipe.seed, "split")).permutation(count).tolist()
-        test = order[: share(count) if needs_test else 0]
-        used = order[len(test) :][: recipe.limit]
-        held = share(len(used))
-        return cls(sorted(used[held:]), sorted(used[:held]), sorted(test))
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,18 @@
 """A training folder as a model."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from feint import tasks
 from feint.core.errors import InputError
 from feint.core.io.weights import TRAINED_WEIGHTS
 from feint.core.specs import ModelSpec
-from feint.core.task import Data
-from feint.training.manifest import MANIFEST_FILE, SEEN_FILE, read_manifest
+from feint.training.manifest import MANIFEST_FILE, read_manifest
 
 
 def trained_spec(spec: ModelSpec) -> ModelSpec:
     """Spell out a model, or weights, that is a training folder. Any other `spec` is returned as it is."""
     as_model = _folder(spec.model)
-    if (folder := as_model or _folder(spec.weights)) is None:
+    if (folder := training_folder(spec)) is None:
         return spec
     manifest = read_manifest(folder)
     if not manifest.makes_model:
@@ -45,26 +43,8 @@ def trained_spec(spec: ModelSpec) -> ModelSpec:
     return ModelSpec.parse(options, where=str(folder))
 
 
-def seen_by(spec: ModelSpec) -> set[str]:
-    """Fingerprints of the examples that a model was trained on, if feint trained it."""
-    folder = _folder(spec.model) or _folder(spec.weights)
-    if folder is None or not (folder / SEEN_FILE).is_file():
-        return set()
-    return set((folder / SEEN_FILE).read_text(encoding="utf-8").split())
-
-
-def unseen(spec: ModelSpec, data: Data) -> Sequence[int] | None:
-    """The positions in `data` that the model may be scored on; None when that is all of them."""
-    if not (seen := seen_by(spec)):
-        return None
-    marks = fingerprints(data, range(len(data.ids)))
-    positions = [position for position, mark in enumerate(marks) if mark not in seen]
-    return None if len(positions) == len(data.ids) else positions
-
-
-def fingerprints(data: Data, positions: Sequence[int]) -> list[str]:
-    """One for each example, by its content: a copy under another name is recognised too."""
-    return [mark for at in range(0, len(positions), 256) for mark in data.digests(positions[at : at + 256])]
+def training_folder(spec: ModelSpec) -> Path | None:
+    return _folder(spec.model) or _folder(spec.weights)
 
 
 def _folder(value: object) -> Path | None:

@@ -16,7 +16,7 @@ from feint.classification.data.sources import UNLABELLED, Images, Photos
 from feint.classification.models.classifier import Classifier
 from feint.core.engine.devices import device_of, frozen_eval
 from feint.core.errors import InputError
-from feint.core.io.files import entries, replacing, safe_name
+from feint.core.io.files import digest, entries, replacing, safe_name
 from feint.core.io.images import image_files, open_image, write_png
 from feint.core.randomness import seeded
 from feint.core.task import Data
@@ -80,6 +80,12 @@ class Examples(Data):
 
     def digests(self, positions: Sequence[int]) -> list[str]:
         return self.images.digests(positions)
+
+    def contents(self, positions: Sequence[int]) -> list[list[str]]:
+        if isinstance(self.images, Photos):  # reading a file is far quicker than decoding it
+            return [[digest([self.images.root / self.ids[position]])] for position in positions]
+        items = self.images.read(positions)
+        return [[xxhash.xxh3_64_hexdigest(np.asarray(image).tobytes())] for image, _ in items]
 
     def class_name(self, output: int) -> str:
         return self.class_names.get(output, str(output)).partition(",")[0]

@@ -76,6 +76,10 @@ class Pairs(Data):
         maps = (path for position in positions for path in self.labels.files(self.names(position)).values())
         return "".join(map(self._content, positions)) + files.digest(maps)
 
+    def contents(self, positions: Sequence[int]) -> list[list[str]]:
+        pairs = (self._load(position)[:2] for position in positions)
+        return [[xxhash.xxh3_64_hexdigest(frame.cpu().numpy().tobytes()) for frame in pair] for pair in pairs]
+
     def read(self, position: int, device: torch.device | str = "cpu") -> Pair:
         first, second, truth = self._load(position)
         for what, other in (("second frame", second), ("ground truth", truth)):
@@ -121,6 +125,10 @@ class FilePairs(Pairs):
     def _content(self, position: int) -> str:
         pair = self.layout.pairs[position]
         return files.digest(filter(None, (pair.first, pair.second, pair.truth)))
+
+    def contents(self, positions: Sequence[int]) -> list[list[str]]:
+        pairs = (self.layout.pairs[position] for position in positions)
+        return [[files.digest([pair.first]), files.digest([pair.second])] for pair in pairs]
 
     def save(self, position: int, pair: Pair, folder: Path) -> None:
         if not self.layout.kitti:

@@ -58,9 +58,16 @@ class Clips(Data):
                 {k: v.tolist() for k, v in clip.flags.items()},
                 clip.attributes,
             )
-            pixels = digest([clip.source] if isinstance(clip.source, Path) else clip.source)
+            pixels = digest(_files(clip))
             state.update(repr((labels, pixels)).encode())
         return state.hexdigest()
+
+    def contents(self, positions: Sequence[int]) -> list[list[str]]:
+        return [[digest([path]) for path in _files(clip)] for clip in map(self.clip, positions)]
+
+
+def _files(clip: Clip) -> Sequence[Path]:
+    return [clip.source] if isinstance(clip.source, Path) else clip.source
 
 
 def is_tracking_data(spec: DataSpec) -> bool:
