@@ -122,11 +122,57 @@ def test_a_folder_never_names_code(pets, tmp_path, name):
 
 
 @pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("timm:local-dir:models/mine", {}),
+        ("TIMM:Local-Dir:models/mine", {}),
+        ("hf:{here}/models/mine", {}),
+        ("hf:models/mine", {}),
+        ("hf:../absent", {}),
+        ("hf:~/absent", {}),
+        ("raft_small", {"checkpoint": "{here}/start"}),
+        ("raft_small", {"Checkpoint": "start"}),
+        ("ptlflow:vcn", {"checkpoint": "absent.ckpt"}),
+        ("correlation", {"backbone": "timm:local-dir:models/mine"}),
+    ],
+)
+def test_a_folder_never_names_a_path(pets, tmp_path, monkeypatch, architecture, options):
+    monkeypatch.chdir(tmp_path)
+    Path("models/mine").mkdir(parents=True)
+    Path("start").touch()
+    architecture = architecture.format(here=tmp_path)
+    options = {key: value.format(here=tmp_path) for key, value in options.items()}
+    folder = edited(pets[1], tmp_path / "run", architecture=architecture, model_options={"options": options})
+    with pytest.raises(InputError, match=r"local path.*name the model.*--weights"):
+        feint.load_model(folder)
+    given = options if "backbone" in options else {}
+    assert trained_spec(ModelSpec(model=architecture, weights=folder, options=given)).options == given
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options"),
+    [
+        ("hf:google/vit-base-patch32-224-in21k", {"pretrained": False}),
+        ("timm:hf-hub:timm/resnet18.a1_in1k", {}),
+        ("timm:run", {}),
+        ("raft_small", {"checkpoint": "C_T_V2", "iterations": 2}),
+        ("correlation", {"backbone": "hf-hub:timm/resnet18.a1_in1k"}),
+    ],
+)
+def test_published_names_are_not_taken_for_paths(pets, tmp_path, monkeypatch, architecture, options):
+    monkeypatch.chdir(tmp_path)
+    folder = edited(pets[1], tmp_path / "run", architecture=architecture, model_options={"options": options})
+    spec = trained_spec(ModelSpec(model=folder))
+    assert (spec.model, spec.options) == (architecture, options)
+
+
+@pytest.mark.parametrize(
     ("changes", "words"),
     [
         ({"format": FORMAT + 1}, "upgrade feint"),
         ({"recipe": 3}, "cannot read"),
         ({"model_options": {"classes": "names.txt"}}, "list its classes"),
+        ({"model_options": {"options": ["checkpoint"]}}, "as a table"),
         ({"makes_model": False}, "an attack's network"),
     ],
 )
