@@ -76,7 +76,7 @@ def workers() -> Rows:
 
 def store() -> Rows:
     from feint.core.summary import Cost
-    from feint.runs.store import Part, Store
+    from feint.runs.store import ShardResult, Store
 
     record = {
         "classes": 1000,
@@ -94,7 +94,7 @@ def store() -> Rows:
             positions = list(range(first, first + 500))
             ids = [f"n01440764/ILSVRC2012_val_{position:08}.JPEG" for position in positions]
             records.add(
-                Part(
+                ShardResult(
                     "job",
                     ids,
                     positions,

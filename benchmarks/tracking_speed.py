@@ -25,7 +25,7 @@ from benchmarks.tracking import OTB, WEIGHTS
 from feint.core.engine import Engine
 from feint.core.specs import DataSpec
 from feint.core.task import Shard
-from feint.core.threats.base import Threat
+from feint.core.threats import Linf
 from feint.tracking import CropTracker
 from feint.tracking.data.sequences import Clips, open_clips
 from feint.tracking.demo import photo
@@ -53,7 +53,7 @@ def trials(tracker: CropTracker, frames: int, positions: list[int]) -> list[Sequ
 
 def ours(trial: SequenceEvaluation, attack: str, eps: float = EPS) -> float:
     """Returns the queries used."""
-    (record,) = trial.attack(TASK.attacks.create(attack), Threat("linf", eps), keep_inputs=False).records
+    (record,) = trial.attack(TASK.attacks.create(attack), Linf(eps), keep_inputs=False).records
     return record.get("queries", 0) * (record["frames"] - 1)
 
 

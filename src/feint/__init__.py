@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from feint.api import attack, evaluate, load_model, run, train
-    from feint.classification.attacks import ClassifierAttack, Problem
+    from feint.api import attack, evaluate, load_model, load_run, run, train
+    from feint.classification.attacks import ClassifierAttack
+    from feint.core.attacks.problem import Problem
     from feint.core.errors import Inconclusive, InputError
     from feint.core.task import Defence
     from feint.runs.evaluation import Evaluation
@@ -20,14 +21,15 @@ __all__ = [
     "attack",
     "evaluate",
     "load_model",
+    "load_run",
     "run",
     "train",
 ]
 
 # Loaded on first use, so that `feint --help` does not wait for torch.
-_HOMES = {
+_MODULES = {
     "ClassifierAttack": "classification.attacks",
-    "Problem": "classification.attacks",
+    "Problem": "core.attacks.problem",
     "Defence": "core.task",
     "Inconclusive": "core.errors",
     "InputError": "core.errors",
@@ -38,4 +40,4 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'feint' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"feint.{_HOMES.get(name, 'api')}"), name)
+    return getattr(importlib.import_module(f"feint.{_MODULES.get(name, 'api')}"), name)

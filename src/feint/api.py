@@ -1,5 +1,6 @@
 """The Python interface."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from feint import tasks, training
 from feint.classification.attacks import ATTACKS
 from feint.classification.attacks.batch import ImageBatch
 from feint.classification.data.sources import UNLABELLED, checked_labels
+from feint.core.attacks.verdict import too_many, unknown_summary
 from feint.core.engine import Engine
 from feint.core.engine.devices import choose_device, device_of, frozen_eval
 from feint.core.errors import Inconclusive, InputError
@@ -19,16 +21,16 @@ from feint.core.io.images import checked_pixels, on_grid
 from feint.core.parts import Choice, Settings, split_choice
 from feint.core.randomness import Dice, seeded
 from feint.core.specs import DataSpec, ModelSpec
-from feint.core.threats.base import LEVELS
+from feint.core.summary import BLACK_BOX, REPORT_FILE
+from feint.core.threats import LEVELS
 from feint.core.training import Recipe
 from feint.report import write_report
 from feint.runs.evaluation import Evaluation
-from feint.runs.gate import failures
-from feint.runs.outputs import REPORT_FILE
+from feint.runs.folder import open_run
 from feint.runs.runner import run_studies
 from feint.runs.study import Study, parse_study, read_study
 
-WORTH_A_TRIAL = 16  # gradients; fewer do not repay building and trying a fast copy
+WORTH_A_COPY = 16  # gradients; fewer do not repay building and checking a fast copy
 
 
 def load_model(model: Any, *, task: str | None = None, **options: Any) -> nn.Module:
@@ -60,7 +62,7 @@ def attack(
     Without `labels`, the model's own answers stand in. `mask` is true where a value may change.
     `options` are the attack's own (``steps``; ``target``, also as a tensor), the model's (``normalize``,
     ``weights``) and ``seed``, ``quantize``, ``precision``, ``batch_size`` and ``device``.
-    Raises `Inconclusive` when a named attack gets no gradient.
+    Raises `Inconclusive` when over 1% of the images are unknown: no usable gradient, or NaN.
     """
     if not isinstance(images, Tensor) or images.ndim != 4 or not len(images):
         raise InputError(
@@ -92,27 +94,27 @@ def attack(
         truth = (
             torch.full((len(clean),), UNLABELLED) if labels is None else checked_labels(labels, len(clean))
         )
-        steps = 1 if chosen.name in ("fgsm", "noise") else getattr(chosen, "steps", WORTH_A_TRIAL)
-        steps *= getattr(chosen, "rivals", 1)
-        precision = study.precision if steps * len(clean) >= WORTH_A_TRIAL else "fp32"
+        few = chosen.gradient_steps is not None and chosen.gradient_steps * len(clean) < WORTH_A_COPY
         with frozen_eval(classifier, device) as frozen:
-            engine, dice = (
-                Engine(frozen, precision, study.batch_size),
-                Dice.of(study.seed, range(len(clean)), device),
-            )
             batch = ImageBatch(
-                engine,
+                Engine(
+                    frozen, "fp32" if few and study.precision == "auto" else study.precision, study.batch_size
+                ),
                 clean,
                 truth.to(device, copy=True),
-                dice,
+                Dice.of(study.seed, range(len(clean)), device),
                 study.seed,
                 clean_pass=labels is None or chosen.finds_distance,
             )
             result = batch.attack(
                 chosen, threat, None if targets is None else checked_labels(targets, len(clean)).to(device)
             )
-    if result.zero_gradient is not None and result.zero_gradient.float().mean() > 0.5:
-        raise Inconclusive("no usable gradient: it is zero or NaN at every step; `auto` works round this")
+    if unknown := unknown_summary(result.unknown, len(clean), task.unit):
+        if too_many(sum(map(bool, result.unknown)), len(clean)):
+            raise Inconclusive(unknown)
+        warnings.warn(f"{unknown}; do not count them as robust", stacklevel=2)
+    if result.log.access in BLACK_BOX:
+        warnings.warn(" ".join(result.log.notes), stacklevel=2)
     if coarse:
         return (result.images * LEVELS).round().to(images)
     attacked, exact = result.images.to(images), result.images.to(images.device)
@@ -190,7 +192,12 @@ def _evaluated(studies: list[Study], out: Path | str | None, command: str, progr
     folder = None if out is None else Path(out)
     with torch.inference_mode(False):
         summary = run_studies(studies, folder, command=command, progress=progress)
-    return Evaluation(summary, folder, failures(studies[0], summary))
+    return Evaluation(summary, folder)
+
+
+def load_run(folder: Path | str) -> Evaluation:
+    """A stored run, finished or not. Its figures come from its records; no model or data is loaded."""
+    return Evaluation(open_run(Path(folder))[0], Path(folder))
 
 
 def train(

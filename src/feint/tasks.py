@@ -61,14 +61,13 @@ def load(spec: ModelSpec, data: DataSpec | None = None, task: str | None = None)
 def _users_model(spec: ModelSpec) -> Any:
     model = spec.model
     if isinstance(model, str | Path):
-        if str(model).lower().endswith(".onnx"):
+        if plugins.is_onnx(model):
             return Path(model)
         if not plugins.REFERENCE.fullmatch(str(model)):
             error = unknown("model", str(model), [name for task in all_tasks() for name in task.models])
             hint = "" if ":" in str(model) or "did you mean" in str(error) else f"; or is it timm:{model}?"
             raise InputError(f"{error}{hint}")
-        model = plugins.resolve(str(model))
-        model = model if isinstance(model, nn.Module) else model()
+        model = plugins.build(str(model), nn.Module)
     if spec.weights is not None:
         if model is spec.model or not isinstance(model, nn.Module):
             raise InputError(

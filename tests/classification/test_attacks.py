@@ -104,13 +104,16 @@ def test_the_update_rules_match_torchattacks(ours, theirs):
 @pytest.mark.parametrize("norm", EPS)
 def test_fabs_projection_matches_pyautoattack(norm):
     from feint.classification.attacks.fab import to_plane
+    from feint.core.threats import THREATS
 
     peer = getattr(pytest.importorskip("pyautoattack.fab_projections"), f"projection_{norm}")
     generator = torch.Generator().manual_seed(0)
     points, normal = torch.rand(30, 50, generator=generator), torch.randn(30, 50, generator=generator)
     rise = torch.linspace(-12, 12, 30)
     assert torch.allclose(
-        to_plane(points, normal, rise, norm), peer(points, normal, (normal * points).sum(1) + rise), atol=1e-3
+        to_plane(points, normal, rise, THREATS[norm](1)),
+        peer(points, normal, (normal * points).sum(1) + rise),
+        atol=1e-3,
     )
 
 
@@ -120,7 +123,7 @@ def test_apgds_steps_match_pyautoattack(norm):
     from feint.core.attacks.search import search
     from feint.core.engine import Engine
     from feint.core.steps import AutoStep
-    from feint.core.threats.base import Threat
+    from feint.core.threats import THREATS
 
     peer = pytest.importorskip("pyautoattack.autopgd_base").APGDAttack
     model, eps = toys.convnet().requires_grad_(False), EPS[norm.lower()] / 20
@@ -131,7 +134,7 @@ def test_apgds_steps_match_pyautoattack(norm):
     ours = search(
         Engine(model),
         images,
-        Threat(norm.lower(), eps),
+        THREATS[norm.lower()](eps),
         Misclassify(labels, "dlr"),
         AutoStep(),
         steps=30,

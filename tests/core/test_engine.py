@@ -9,11 +9,12 @@ from feint.classification.attacks.objectives import Misclassify
 from feint.classification.models.classifier import Classifier
 from feint.core.attacks.search import search
 from feint.core.engine import Engine
+from feint.core.engine.admission import Sample
 from feint.core.engine.precision import build
 from feint.core.engine.rewrites import FasterOperators
 from feint.core.randomness import Dice, seeded
 from feint.core.steps import Steepest, UntilCycle, constant
-from feint.core.threats.base import Threat
+from feint.core.threats import Linf
 from tests import toys
 
 
@@ -64,7 +65,7 @@ def test_a_model_that_low_precision_ruins_stays_in_float32():
     offset = nn.Linear(192, 192)
     offset.weight.data, offset.bias.data = torch.eye(192), torch.full((192,), 3000.0)
     engine = Engine(nn.Sequential(model[0], offset, model[1]).requires_grad_(False), "bf16")
-    engine.tune(toys.images(4))
+    engine.admit(Sample(toys.images(4), lambda network, images: network(images)))
     assert engine.plan != "bf16"
 
 
@@ -86,12 +87,10 @@ def test_the_batch_shrinks_when_memory_runs_out():
 def test_a_success_that_the_true_model_denies_does_not_stop_the_search():
     model = toys.linear()
     images, labels = toys.labelled(model)
-    eager = Engine(model).searching_with(
-        lambda x: model(x) - 9 * nn.functional.one_hot(model(x).argmax(1), 5)
+    eager = Engine(model).through(
+        lambda _: lambda x: model(x) - 9 * nn.functional.one_hot(model(x).argmax(1), 5)
     )
-    found = search(
-        eager, images, Threat("linf", 1e-5), Misclassify(labels), Steepest(constant(1e-5)), steps=3
-    )
+    found = search(eager, images, Linf(1e-5), Misclassify(labels), Steepest(constant(1e-5)), steps=3)
     assert not found.fooled.any()
 
 
@@ -100,9 +99,7 @@ def test_stopping_on_a_cycle_gives_the_same_verdicts_for_less():
     images, labels = toys.labelled(model)
     engines = {rule: Engine(model) for rule in (Steepest, UntilCycle)}
     full, short = (
-        search(
-            engine, images, Threat("linf", 0.01), Misclassify(labels), rule(constant(0.0025)), steps=100
-        ).fooled
+        search(engine, images, Linf(0.01), Misclassify(labels), rule(constant(0.0025)), steps=100).fooled
         for rule, engine in engines.items()
     )
     assert 0 < full.sum() < len(full)
@@ -136,3 +133,14 @@ def test_a_rewritten_convolution_is_the_same_convolution(size, padding, height, 
     with FasterOperators(int8=False):
         ours = layer(images)
     assert torch.allclose(ours, layer(images), atol=1e-5)
+
+
+def test_a_kernel_larger_than_its_map_gets_a_true_weight_gradient_in_bfloat16():
+    with seeded("small map"):
+        layer, maps = nn.Conv2d(48, 96, 3, 2, 1), torch.randn(27, 48, 1, 1)
+    (expected,) = torch.autograd.grad(layer(maps).square().sum(), layer.weight)
+    for _ in range(5):
+        torch.full((200_000,), torch.nan)  # leaves NaN in memory that is about to be reused
+        with torch.autocast("cpu", torch.bfloat16), FasterOperators(int8=False):
+            loss = layer(maps).float().square().sum()
+        assert (torch.autograd.grad(loss, layer.weight)[0] - expected).norm() < 0.02 * expected.norm()

@@ -7,7 +7,7 @@ from scipy.optimize import minimize
 
 from feint.core.errors import InputError
 from feint.core.randomness import Dice
-from feint.core.threats.base import Threat
+from feint.core.threats import THREATS, Linf, MeanL1
 
 
 @st.composite
@@ -20,7 +20,7 @@ def cases(draw):
     mask = rows and torch.rand(rows, 1, *shape[2:], generator=generator) < 0.6
     norm = draw(st.sampled_from(["linf", "l2", "mean-l1"]))
     eps, cap = draw(st.floats(0, 1)) ** 3, draw(st.sampled_from([None, 0.03]))
-    return Threat(norm, eps, draw(st.booleans()), mask, cap), clean, wild
+    return THREATS[norm](eps, draw(st.booleans()), mask, cap), clean, wild
 
 
 def assert_inside(threat, clean, result):
@@ -62,26 +62,24 @@ def test_the_mean_l1_projection_is_the_nearest_point():
         constraints=budget,
         tol=1e-12,
     )
-    ours = Threat("mean-l1", 0.05, cap=0.2).project(
-        *(torch.tensor(v)[None].float() for v in (clean, clean + change))
-    )
+    ours = MeanL1(0.05, cap=0.2).project(*(torch.tensor(v)[None].float() for v in (clean, clean + change)))
     assert np.allclose(ours[0], clean + np.sign(change) * best.x, atol=1e-4)
 
 
 @pytest.mark.parametrize("norm", ["linf", "l2", "mean-l1"])
 def test_what_lies_outside_is_not_permitted(norm):
     clean = torch.full((1, 1, 2, 2), 0.5)
-    assert not Threat(norm, 0.01).permits(clean, clean + 0.011)
-    assert not Threat(norm, 1).permits(clean, clean + 0.501)
-    assert not Threat(norm, 1, mask=torch.eye(2).bool()[None, None]).permits(clean, clean + 1e-3)
+    assert not THREATS[norm](0.01).permits(clean, clean + 0.011)
+    assert not THREATS[norm](1).permits(clean, clean + 0.501)
+    assert not THREATS[norm](1, mask=torch.eye(2).bool()[None, None]).permits(clean, clean + 1e-3)
 
 
 def test_a_budget_in_grey_levels_is_refused():
     with pytest.raises(InputError, match="did you mean 8/255"):
-        Threat("linf", 8)
+        Linf(8)
 
 
 @pytest.mark.parametrize(("norm", "eps"), [("mean-l1", 1e-3), ("mean-l1", 3e-3), ("l2", 0.05), ("l2", 0.3)])
 def test_the_grid_does_not_swallow_an_evenly_spread_change(norm, eps):
-    clean, threat = torch.full((1, 3, 32, 32), 100 / 255), Threat(norm, eps, quantize=True)
+    clean, threat = torch.full((1, 3, 32, 32), 100 / 255), THREATS[norm](eps, quantize=True)
     assert threat.size(threat.project(clean, clean + 0.5) - clean) == pytest.approx(eps, rel=0.01)

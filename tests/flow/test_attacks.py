@@ -10,9 +10,9 @@ from feint.core.engine.devices import frozen_eval
 from feint.core.errors import InputError
 from feint.core.specs import DataSpec
 from feint.core.task import Shard
-from feint.core.threats.base import Threat
+from feint.core.threats import THREATS, Linf
 from feint.flow.attacks import ATTACKS, FlowAttack
-from feint.flow.attacks.plain import EndPointError
+from feint.flow.attacks.objectives import EndPointError
 from feint.flow.task import TASK
 from tests.flow.scenes import CAR, ROAD, Convolutional, Linear, moving, street
 
@@ -32,7 +32,7 @@ def attacked(model, data, attack, threat, precision="fp32", seed=0):
 
 
 def record(model, attack, norm="linf", eps=0.01, data=None, **options):
-    return attacked(model, data or tuple(moving()), attack, Threat(norm, eps), **options)[1].records[0]
+    return attacked(model, data or tuple(moving()), attack, THREATS[norm](eps), **options)[1].records[0]
 
 
 @pytest.mark.parametrize("quantize", [False, True])
@@ -40,7 +40,7 @@ def record(model, attack, norm="linf", eps=0.01, data=None, **options):
 @pytest.mark.parametrize(("name", "norm"), [(each.name, norm) for each in ATTACKS for norm in each.norms])
 def test_every_attack_keeps_to_its_threat(kitti, name, norm, perturb, label, quantize):
     choice = {"name": name, "target": "vehicle", "perturb": perturb, "cap": 0.05}
-    threat = Threat(norm, BUDGETS[norm], quantize)
+    threat = THREATS[norm](BUDGETS[norm], quantize)
     clean, outcome = attacked("lucas_kanade" if name == "noise" else Convolutional(), kitti, choice, threat)
     frames = outcome.inputs.frames
     change = (frames - clean)[0].double()
@@ -70,7 +70,7 @@ def test_auto_reaches_the_optimum_in_the_other_norms():
 def test_an_attack_towards_a_flow_gets_there(towards, expected):
     first = moving()[0]
     model, attack = Linear(offset=0.5), f"pgd:towards={towards},steps=40,step=0.0005"
-    frames = attacked(model, (first, first), attack, Threat("linf", 0.01))[1].inputs.frames
+    frames = attacked(model, (first, first), attack, Linf(0.01))[1].inputs.frames
     assert model(*frames.unbind(1))[:, 0].detach().numpy() == pytest.approx(expected, abs=0.11)
 
 

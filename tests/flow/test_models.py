@@ -9,13 +9,15 @@ from torchvision.models import get_model
 from torchvision.models.optical_flow.raft import CorrBlock
 
 import feint
+from feint.core.attacks.verdict import attempt
 from feint.core.engine import Engine
 from feint.core.engine.precision import build
 from feint.core.errors import InputError
 from feint.core.randomness import Dice, seeded
 from feint.core.specs import DataSpec
-from feint.core.threats.base import Threat
+from feint.core.threats import Linf
 from feint.flow.attacks import ATTACKS
+from feint.flow.attacks.problem import PairFlows
 from feint.flow.data.pairs import Pair, open_pairs
 from feint.flow.fields import length, pixel_grid
 from feint.flow.metrics.measures import accuracy
@@ -184,10 +186,12 @@ def test_each_of_the_papers_models_passes_gradients_and_yields_to_an_attack(tmp_
             )
     options = UNTRAINED | ({"iterations": 3} if name == "raft_large" else {})
     model = feint.load_model(name, weights=weights, options=options).requires_grad_(False)
-    pair, threat = Pair("pair", (), moving((100, 130))[None]), Threat("linf", 1 / 255)
+    pair, threat = Pair("pair", (), moving((100, 130))[None]), Linf(1 / 255)
     clean, shifts = model(*pair.frames.unbind(1)), []
     for attack in map(ATTACKS.create, ("noise", "fgsm")):
-        frames = attack.run(attack.problem(Engine(model), pair, threat, Dice.of(0, ["pair"])))
+        frames = attempt(
+            attack, attack.problem(PairFlows(Engine(model), pair, Dice.of(0, ["pair"])), threat)
+        ).inputs
         assert (frames != pair.frames).float().mean((0, 2, 3, 4)).min() > 0.9
         shifts.append(length(model(*frames.unbind(1)) - clean).mean())
     assert shifts[1] > 1.25 * shifts[0] > 0

@@ -23,7 +23,7 @@ def page(*folders):
     ("content", "message"),
     [
         (None, "not a run folder"),
-        (b'{"format": 2, "rows": []}', "format 2.*upgrade"),
+        (b'{"format": 99, "rows": []}', "format 99.*upgrade"),
         (b'{"format": 1, "complete": tr', "damaged"),
         (b'{"accuracy": 0.9}', "not a run folder"),
         (b"\xff\xfe", "damaged"),

@@ -24,5 +24,5 @@ def test_format_1_is_reported_resumed_and_extended(cli, summary):
 def test_a_newer_format_is_refused(cli):
     shutil.copytree(FIXTURE, ".", dirs_exist_ok=True)
     manifest = Path("run/study.json")
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 2}))
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     assert "newer feint" in cli("run", "study.toml", "--out", "run", status=2)

@@ -10,7 +10,7 @@ import feint
 from feint.core.engine import Engine
 from feint.core.io.images import read_image
 from feint.core.randomness import Dice
-from feint.core.threats.base import Threat
+from feint.core.threats import Linf
 from feint.tracking import Box, Frame, TrackerAttack, View
 from feint.tracking.attacks import ATTACKS
 from feint.tracking.attacks.generator import Generator
@@ -113,7 +113,7 @@ def test_the_search_sees_the_crop_that_the_tracker_will_cut(side):
     tracker, dice = Spotter(), Dice.of(0, ["clip"])
     frame = Frame(np.random.default_rng(0).integers(20, 230, (300, 400, 3), dtype=np.uint8))
     state = tracker.start(frame, Box(100, 0, side, side))
-    view = View(Attacker(tracker, Engine(tracker), Threat("linf", EPS), dice), frame, 1, state)
+    view = View(Attacker(tracker, Engine(tracker), Linf(EPS), dice), frame, 1, state)
     pixels = view.threat.sample(view.clean, dice, surface=True)
     errors = (view.applied(pixels).crop(view.window, 64) - view.crop(pixels)).abs() * 255
     assert (errors <= 1.5).float().mean() > 0.98  # all but the cells that straddle the frame's edge

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from feint.core.engine import Engine
+from feint.core.engine.admission import Sample
 from feint.core.errors import InputError
 from feint.core.onnx.graph import load_onnx
 from tests.parity import seeded_normal
@@ -96,7 +97,7 @@ def test_the_engines_copy_runs_a_fixed_batch_graph_in_bfloat16(tmp_path):
     images, path = torch.rand(3, 3, 8, 8), tmp_path / "model.onnx"
     torch.onnx.export(network, (images[:1],), path, dynamo=False)
     engine = Engine(load_onnx(path).requires_grad_(False), "bf16")
-    engine.tune(images)
+    engine.admit(Sample(images, lambda network, batch: network(batch)))
     assert engine.plan == "bf16"
     assert torch.allclose(engine.fast(images), network(images), atol=0.02)
 

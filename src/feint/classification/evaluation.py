@@ -14,19 +14,27 @@ from feint.core.batches import l2_norm, max_abs
 from feint.core.errors import InputError
 from feint.core.figures import Picture, Strip
 from feint.core.io.images import magnified, on_grid, thumbnail
+from feint.core.summary import least_access
 from feint.core.task import Outcome, Record, Shard, ShardEvaluation
-from feint.core.threats.base import Threat
+from feint.core.threats import Threat
 
 STRIPS = 4
 
 
 @dataclass
-class _Part:
+class _SizeGroup:
     """The attacked images of one size, and where they stand in the shard."""
 
     rows: list[int]
     batch: ImageBatch
     attacked: Attacked
+
+
+@dataclass
+class _Crafted:
+    groups: list[_SizeGroup]
+    attack: object
+    threat: Threat
 
 
 class ImageEvaluation(ShardEvaluation):
@@ -38,17 +46,19 @@ class ImageEvaluation(ShardEvaluation):
         for row, image in enumerate(images):
             by_size[image.shape].append(row)
         self.dice = shard.dice
+        self._saved: dict[object, tuple[float, Tensor]] = {}
         self.batches = [
             (rows, self._batch(rows, torch.stack([images[row] for row in rows]))) for rows in by_size.values()
         ]
-        self.latest: tuple[tuple[str, str], list[_Part]] | None = None
 
     def _batch(self, rows: list[int], images: Tensor) -> ImageBatch:
         device = self.shard.device
         images = (on_grid(images) if self.shard.quantize else images).to(device)
-        dice = self.dice.take(torch.tensor(rows))
+        dice, names = self.dice.take(torch.tensor(rows)), [self.ids[row] for row in rows]
         try:
-            return ImageBatch(self.shard.engine, images, self.labels[rows].to(device), dice, self.shard.seed)
+            return ImageBatch(
+                self.shard.engine, images, self.labels[rows].to(device), dice, self.shard.seed, names=names
+            )
         except RuntimeError as error:
             if images.shape[1:] == self.data.shape:
                 raise
@@ -57,59 +67,63 @@ class ImageEvaluation(ShardEvaluation):
             ) from error
 
     def attack(self, attack: ClassifierAttack, threat: Threat, *, keep_inputs: bool) -> Outcome:
-        key = (attack.label, threat.norm)
-        earlier = self.latest[1] if self.latest and self.latest[0] == key else None
-        parts = []
-        for index, (rows, batch) in enumerate(self.batches):
-            attacked = batch.attack(attack, threat, earlier=earlier[index].attacked if earlier else None)
-            parts.append(_Part(rows, batch, attacked))
-        self.latest = key, parts
-        return self._outcome(parts, attacked=attack.name != "none")
+        groups = [_SizeGroup(rows, batch, batch.attack(attack, threat)) for rows, batch in self.batches]
+        outcome = self._outcome(groups, attacked=attack.name != "none")
+        outcome.inputs = _Crafted(groups, (type(attack), attack.key, type(threat)), threat)
+        return outcome
 
     def receive(self, outcome: Outcome) -> Outcome:
-        parts = []
-        for part in outcome.inputs:
+        groups = []
+        foreign: list[int] = []
+        for group in outcome.inputs.groups:
             # This model meets the source's pixels, which its own resizing may not have produced.
             same = (
                 batch
                 for rows, batch in self.batches
-                if rows == part.rows and torch.equal(batch.clean, part.batch.clean)
+                if rows == group.rows and torch.equal(batch.clean, group.batch.clean)
             )
-            batch = next(same, None) or self._batch(part.rows, part.batch.clean)
-            parts.append(
-                _Part(part.rows, batch, Attacked(part.attacked.images, batch.answer(part.attacked.images)))
+            if (batch := next(same, None)) is None:
+                batch, foreign = self._batch(group.rows, group.batch.clean), foreign + group.rows
+            groups.append(
+                _SizeGroup(group.rows, batch, batch.receive(group.attacked.images, outcome.inputs.threat))
             )
-        received = self._outcome(parts, attacked=True)
+        received = self._outcome(groups, attacked=True)
         for record, source in zip(received.records, outcome.records, strict=True):
-            record["fooled_source"] = source["clean"] > 0.5 and source["robust"] < 0.5
+            record["fooled_source"] = source["clean"] > 0.5 and source["state"] == "broken"
+        for row in foreign:
+            received.records[row]["other_input"] = True
         return received
 
     def save(self, outcome: Outcome, folder: Path) -> None:
-        for part in outcome.inputs:
+        """A result counts what its attack broke under smaller budgets, so those images are saved with it."""
+        for group in outcome.inputs.groups:
             for row, image, label in zip(
-                part.rows, part.attacked.images, part.batch.labels.tolist(), strict=True
+                group.rows, group.attacked.images, group.batch.labels.tolist(), strict=True
             ):
-                self.data.save(self.shard.positions[row], image, label, folder)
+                key, robust = (outcome.inputs.attack, row), outcome.records[row]["robust"]
+                if key not in self._saved or robust <= self._saved[key][0]:
+                    self._saved[key] = robust, image
+                self.data.save(self.shard.positions[row], self._saved[key][1], label, folder)
 
-    def _outcome(self, parts: list[_Part], attacked: bool) -> Outcome:
+    def _outcome(self, groups: list[_SizeGroup], attacked: bool) -> Outcome:
         records = {
             row: record
-            for part in parts
-            for row, record in zip(part.rows, self._records(part, attacked), strict=True)
+            for group in groups
+            for row, record in zip(group.rows, self._records(group, attacked), strict=True)
         }
-        notes = [note for part in parts for note in part.batch.notes] if attacked else []
-        strips = self._strips(parts[0], records) if attacked and self.shard.illustrate else []
-        return Outcome([records[row] for row in range(len(records))], parts, notes, strips)
+        logs = [group.attacked.log for group in groups if attacked]
+        notes, access = [note for log in logs for note in log.notes], least_access(log.access for log in logs)
+        strips = self._strips(groups[0], records) if attacked and self.shard.illustrate else []
+        return Outcome([records[row] for row in range(len(records))], None, notes, strips, access=access)
 
-    def _records(self, part: _Part, attacked: bool) -> list[Record]:
-        batch, result = part.batch, part.attacked
-        right = batch.labels[:, None]
-        clean = (batch.answers == right).double().mean(dim=1)
+    def _records(self, group: _SizeGroup, attacked: bool) -> list[Record]:
+        batch, result = group.batch, group.attacked
+        clean = _share(batch.answers, batch.labels)
         columns = {"label": batch.labels, "clean_answer": batch.answers.mode().values, "clean": clean}
         if attacked:
             change = result.images - batch.clean
             # Leaving the image alone is always open to the attacker.
-            robust = (result.answers == right).double().mean(dim=1).minimum(clean)
+            robust = _share(result.answers, batch.labels).minimum(clean)
             columns |= {
                 "answer": result.answers.mode().values,
                 "robust": robust,
@@ -119,28 +133,30 @@ class ImageEvaluation(ShardEvaluation):
             if result.targets is not None:
                 columns |= {
                     "target": result.targets,
-                    "on_target": (result.answers == result.targets[:, None]).double().mean(dim=1),
+                    "on_target": _share(result.answers, result.targets),
                 }
-            if result.zero_gradient is not None and result.zero_gradient.any():
-                columns["zero_gradient"] = result.zero_gradient
             if result.distance is not None:
                 columns["distance"] = result.distance.nan_to_num(posinf=-1)
         values = zip(*(column.tolist() for column in columns.values()), strict=True)
         records = [
             {"example": self.ids[row], "classes": self.data.outputs, **dict(zip(columns, each, strict=True))}
-            for row, each in zip(part.rows, values, strict=True)
+            for row, each in zip(group.rows, values, strict=True)
         ]
-        for record in records:
+        for record, unknown in zip(records, result.unknown, strict=True):
+            if unknown:
+                record.update(robust=0.0, state="unknown", unknown=unknown)
+            elif attacked:
+                record["state"] = "broken" if record["robust"] < 0.5 else "standing"
             if record.get("distance") == -1:
                 record["distance"] = None
         return records
 
-    def _strips(self, part: _Part, records: dict[int, Record]) -> list[Strip]:
-        right = [(index, records[row]) for index, row in enumerate(part.rows) if records[row]["clean"] > 0.5]
-        fooled = [item for item in right if item[1]["robust"] < 0.5] or right
+    def _strips(self, group: _SizeGroup, records: dict[int, Record]) -> list[Strip]:
+        right = [(index, records[row]) for index, row in enumerate(group.rows) if records[row]["clean"] > 0.5]
+        fooled = [item for item in right if item[1]["state"] == "broken"] or right
         strips = []
         for index, record in fooled[:: max(len(fooled) // STRIPS, 1)][:STRIPS]:
-            clean, image = part.batch.clean[index], part.attacked.images[index]
+            clean, image = group.batch.clean[index], group.attacked.images[index]
             change, factor = magnified(image - clean)
             shown = [
                 (clean, f"clean: {self.data.class_name(record['clean_answer'])}"),
@@ -154,3 +170,8 @@ class ImageEvaluation(ShardEvaluation):
                 )
             )
         return strips
+
+
+def _share(answers: Tensor, classes: Tensor) -> Tensor:
+    """The share of each image's passes that gave its class."""
+    return (answers == classes[:, None]).cpu().double().mean(dim=1)

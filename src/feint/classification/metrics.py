@@ -8,8 +8,6 @@ from feint.core.stats import Estimate, bootstrap, rate
 from feint.core.summary import Metric
 from feint.core.task import Record
 
-BLIND_SHARE = 0.01
-
 METRICS = {
     "robust_accuracy": Metric(
         label="Robust accuracy", better="higher", unit="percent", clean="clean_accuracy"
@@ -24,18 +22,13 @@ METRICS = {
 }
 
 
-def robust(record: Record) -> float | None:
-    """An image that the attack could not get a grip on is not evidence of robustness."""
-    return 0.0 if record.get("zero_gradient") else record.get("robust")
-
-
 def summarise(records: Sequence[Record]) -> dict[str, Estimate]:
     clean = {"clean_accuracy": rate(sum(record["clean"] for record in records), len(records))}
     if "robust" not in records[0]:
         return clean
-    metrics = {"robust_accuracy": rate(sum(robust(record) or 0 for record in records), len(records))} | clean
+    metrics = {"robust_accuracy": rate(sum(record["robust"] for record in records), len(records))} | clean
     right = [record for record in records if record["clean"] > 0.5]
-    broken = [record for record in right if record["robust"] < 0.5]
+    broken = [record for record in right if record["robust"] < 0.5 and "unknown" not in record]
     if tried := [record for record in right if record.get("target") != record["label"]]:
         metrics["success_rate"] = rate(
             sum(record.get("on_target", 1 - record["robust"]) for record in tried), len(tried)
@@ -46,26 +39,15 @@ def summarise(records: Sequence[Record]) -> dict[str, Estimate]:
                 metrics[name] = rate(sum(1 - record["robust"] for record in sent), len(sent))
     if right and all("distance" in record for record in right):
         median = bootstrap([np.inf if r["distance"] is None else r["distance"] for r in right], np.median)
-        if np.isfinite(median.high):
+        if np.isfinite(median.high or median.value):
             metrics["median_distance"] = median
     if broken:
         metrics |= {name: bootstrap([record[name] for record in broken]) for name in ("l2", "linf")}
     return metrics
 
 
-def inconclusive(records: Sequence[Record]) -> str | None:
-    zero_gradient = sum(bool(record.get("zero_gradient")) for record in records)
-    if zero_gradient > BLIND_SHARE * len(records):
-        return f"no usable gradient for {zero_gradient} of {len(records)} images: it is zero or NaN at every step"
-    return None
-
-
 def caveats(records: Sequence[Record]) -> list[str]:
     warnings = []
-    if zero_gradient := sum(bool(record.get("zero_gradient")) for record in records):
-        warnings.append(
-            f"The gradient was zero or NaN for {zero_gradient} images; they are not counted as robust."
-        )
     clean, chance = rate(sum(record["clean"] for record in records), len(records)), 1 / records[0]["classes"]
     if clean.value <= chance + min(0.1, max(chance / 2, 0.03)):
         warnings.append(

@@ -8,23 +8,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from feint.classification.attacks import ClassifierAttack, Problem
-from feint.classification.attacks.batch import ImageBatch, logarithm
+from feint.classification.attacks import ClassifierAttack
+from feint.classification.attacks.base import ClassificationProblem
+from feint.classification.attacks.batch import ImageBatch
 from feint.classification.attacks.cw import Cw
-from feint.classification.attacks.gradient import Ifgsm, Mim, Pgd
+from feint.classification.attacks.masking import logarithm
+from feint.classification.attacks.standard import Ifgsm, Mim, Pgd
 from feint.classification.data.augmentation import augment, label_preserving_augmentation
 from feint.classification.data.examples import Examples
 from feint.classification.data.sources import UNLABELLED
 from feint.classification.models.classifier import Classifier
 from feint.classification.models.heads import head_of, load_for
+from feint.core.attacks.base import Attack
 from feint.core.attacks.objective import Objective
 from feint.core.attacks.search import SearchResult
+from feint.core.attacks.verdict import constrain
 from feint.core.engine.cuda_graphs import CudaGraphed
 from feint.core.errors import InputError
 from feint.core.parts import Choice
 from feint.core.randomness import Dice
 from feint.core.steps import Steepest, StepRule
-from feint.core.task import Attack, Shard, Task
+from feint.core.task import Shard, Task
 from feint.core.training import Recipe, TrainingBatch, TrainingTask
 
 __all__ = ["load_for", "training_task"]
@@ -45,7 +49,7 @@ class _Quick(ClassifierAttack):
     steps: ClassVar[int]
     longest: ClassVar[float]
 
-    def run(self, problem: Problem) -> SearchResult:
+    def run(self, problem: ClassificationProblem) -> SearchResult:
         rule = Steepest(lambda done: self.longest * problem.threat.eps * (1 - done))
         options = {"start": problem.random_start(), "keep": "last", "stop_early": self.stop_early}
         return problem.search(problem.objective("ce"), rule, steps=self.steps, **options)
@@ -86,7 +90,7 @@ def _divergence(clean: Tensor, attacked: Tensor) -> Tensor:
 
 
 @dataclass
-class _TrainingProblem(Problem):
+class _TrainingProblem(ClassificationProblem):
     """A problem for the plain attacks that skips scoring the last point: the update is about to run it."""
 
     diverge: bool = False
@@ -171,7 +175,8 @@ class ClassifierTraining(TrainingTask):
         self.engine, self.gives_probabilities = first.engine, first.gives_probabilities
         if self.engine.fault and batch.attack.name != "none":
             raise InputError(f"this model cannot be attacked, so it cannot be hardened: {self.engine.fault}")
-        self.graphed = self.engine.searching_with(CudaGraphed(self._live_pass))
+        graphed = CudaGraphed(self._live_pass)
+        self.graphed = self.engine.through(lambda _: graphed)
 
     def _live_pass(self, images: Tensor) -> Tensor:
         with torch.autocast("cuda", torch.bfloat16, self.engine.plan == "bf16", cache_enabled=False):
@@ -200,12 +205,14 @@ class ClassifierTraining(TrainingTask):
         attack = batch.attack.for_transfer()
         plain = isinstance(attack, _PLAIN) and attack.target is None
         engine = self.graphed if self._replays(batch) else self.engine
-        given = engine, clean, labels, batch.threat, dice, None, batch.shard.seed
-        problem = _TrainingProblem(*given, diverge=self.recipe.loss == "trades") if plain else Problem(*given)
+        problem = ClassificationProblem(engine, clean, batch.threat, dice, labels, seed=batch.shard.seed)
+        if plain:
+            problem = _TrainingProblem(**vars(problem), diverge=self.recipe.loss == "trades")
         problem.targets = attack.targets(problem, self.data.outputs)
         found = attack.run(problem)
-        images = found if isinstance(found, Tensor) else found.inputs
-        return images if plain else batch.threat.project(clean, images.detach())
+        return (
+            found if plain and isinstance(found, SearchResult) else constrain(batch.threat, clean, found)
+        ).inputs
 
     def loss(self, examples: tuple[Tensor, Tensor, Tensor]) -> Tensor:
         clean, labels, attacked = examples

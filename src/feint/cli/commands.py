@@ -1,8 +1,6 @@
 """The commands and their options."""
 
 import shlex
-import sqlite3
-import sys
 import tempfile
 from collections.abc import Callable
 from datetime import datetime
@@ -12,6 +10,7 @@ from typing import Any
 import click
 
 import feint
+from feint.cli.statuses import exit_statuses
 from feint.core.errors import InputError
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -19,18 +18,8 @@ Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 class _Feint(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with exit_statuses():
             return super().invoke(ctx)
-        except BrokenPipeError:
-            raise
-        except InputError as error:
-            message, status = str(error), 2
-        except (OSError, sqlite3.DatabaseError) as error:
-            message, status = f"{error}; once that is mended, the same command resumes", 2
-        except KeyboardInterrupt:
-            message, status = "stopped; what was finished is kept, and the same command resumes", 130
-        click.echo(f"error: {message}", err=True)
-        sys.exit(status)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta["command"] = shlex.join(["feint", *args])
@@ -96,6 +85,9 @@ _execution = _options(
     ),
     click.option("--fail-under", metavar="X", help="Exit with 1 if the worst headline is below X."),
     click.option("--fail-over", metavar="X", help="Exit with 1 if the worst headline is above X."),
+    click.option(
+        "--require", multiple=True, metavar="METRIC>=X", help="Repeatable. Exit with 1 unless this holds."
+    ),
     click.option("--device", metavar="NAME", help="Default: a GPU when there is one."),
     click.option("--precision", metavar="auto|fp32", help="Of the search; verdicts are always float32."),
     click.option("--batch-size", type=int, help="Default: what fits."),
@@ -137,10 +129,8 @@ def _finish(evaluation: "feint.Evaluation") -> None:
 def main() -> None:
     """Measure how far a vision model can be fooled by small changes to its input, and harden it.
 
-    Exit status: 0 done; 1 gate missed or result inconclusive; 2 bad input.
+    Exit status: 0 done; 1 gate missed or result inconclusive; 2 bad input; 3 a crash.
     """
-    if "" not in sys.path:
-        sys.path.append("")  # package.module:function may name code in the current folder
 
 
 @main.command()
@@ -209,10 +199,19 @@ def report(runs: tuple[Path, ...], out: Path | None) -> None:
     """Rebuild a run's report, or compare runs."""
     from feint.report import write_report
 
-    out = out or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
+    restore, out = (
+        out is None and len(runs) == 1,
+        out or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html")),
+    )
     if out.exists() and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{out} exists and is not a web page; give --out a name that ends in .html")
-    write_report(runs, out)
+
+    def rebuild(folder: Path) -> Any:
+        from feint.runs.folder import open_run  # it loads the tasks' metrics, and with them torch
+
+        return open_run(folder, restore=restore)
+
+    write_report(runs, out, rebuild)
     click.echo(f"Report: {out}")
 
 

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from feint import report, tasks
 from feint.core.parts import Part
+from feint.core.text import printable
 from feint.runs.evaluation import Evaluation
 
 
@@ -29,9 +30,10 @@ def print_evaluation(evaluation: Evaluation) -> None:
     console.print(_table(*report.table(evaluation.summary)))
     lines = [(line, "bold") for line in report.verdict(evaluation.summary)]
     lines += [(f"Note: {warning}", "yellow") for warning in evaluation.warnings]
+    lines += [(f"Passed: {line}", "green") for line in evaluation.passed]
     lines += [(f"Failed: {reason}", "red") for reason in evaluation.failures]
     for line, style in [*lines, (f"Report: {evaluation.report}", "")]:
-        console.print(line, style=style, soft_wrap=True)
+        console.print(printable(line), style=style, soft_wrap=True)
 
 
 def _defaults(part: type[Part]) -> str:

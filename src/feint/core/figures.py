@@ -1,8 +1,11 @@
 """Figures as data. Tasks describe them, the run folder stores them, and the report draws them."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter
+
+from feint.core.stats import Estimate
 
 FIGURES_FILE = "figures.json"
 
@@ -22,6 +25,17 @@ class Series(BaseModel):
     low: list[float] = []
     high: list[float] = []
     dashed: bool = False
+
+    @classmethod
+    def of(cls, label: str, estimates: Sequence[Estimate], x: Sequence[float]) -> Self:
+        """With a band if every estimate has an interval."""
+        bounds = [
+            (each.low, each.high) for each in estimates if each.low is not None and each.high is not None
+        ]
+        low, high = (
+            map(list, zip(*bounds, strict=True)) if bounds and len(bounds) == len(estimates) else ([], [])
+        )
+        return cls(label=label, x=list(x), y=[each.value for each in estimates], low=low, high=high)
 
 
 class Lines(_Figure):

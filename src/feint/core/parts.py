@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from feint.core import plugins
 from feint.core.errors import InputError, unknown
+from feint.core.keys import PartKey
 
 
 def parse_number(value: Any) -> Any:
@@ -68,10 +69,23 @@ class Part(Settings):
             cls.name = cls.__name__.lower()
 
     @property
+    def built_in(self) -> bool:
+        return type(self).__module__.startswith("feint.")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All its options as JSON, except the budget."""
+        return self.model_dump(mode="json", exclude={"eps", "norm"})
+
+    @property
+    def key(self) -> PartKey:
+        changed = self.model_dump(mode="json", exclude_defaults=True, exclude={"eps", "norm"})
+        return PartKey(name=self.name, options=changed)
+
+    @property
     def label(self) -> str:
         """The part as one would type it, with only the options that differ from the defaults."""
-        changed = self.model_dump(mode="json", exclude_defaults=True, exclude={"eps", "norm"})
-        options = ",".join(f"{key}={_typed(value)}" for key, value in changed.items())
+        options = ",".join(f"{key}={_typed(value)}" for key, value in self.key.options.items())
         return f"{self.name}:{options}" if options else self.name
 
     @classmethod

@@ -4,9 +4,11 @@ import importlib
 import importlib.util
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import xxhash
 
@@ -20,12 +22,36 @@ def resolve(reference: str) -> Any:
     """The object that a reference names. This runs the module's code, as importing it would."""
     where, _, name = reference.rpartition(":")
     try:
-        module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
+        with _searching_here(reference):
+            module = _import_file(Path(where)) if where.endswith(".py") else importlib.import_module(where)
     except (ImportError, FileNotFoundError, SyntaxError) as error:
         raise InputError(f"cannot import '{where}': {error}") from error
     if not hasattr(module, name):
         raise unknown(f"name in {where}:", name, [key for key in vars(module) if not key.startswith("_")])
     return getattr(module, name)
+
+
+def build(reference: str, built: type) -> Any:
+    """What a reference names if that is `built` already, and otherwise what calling it returns."""
+    named = resolve(reference)
+    with _searching_here(reference):
+        return named if isinstance(named, built) else named()
+
+
+@contextmanager
+def _searching_here(reference: str) -> Iterator[None]:
+    """``package.module:name`` may be in the current folder. No other import may: it can hold anything."""
+    here = [] if ".py:" in reference or str(Path.cwd()) in sys.path else [str(Path.cwd())]
+    sys.path.extend(here)
+    try:
+        yield
+    finally:
+        for path in here:
+            sys.path.remove(path)
+
+
+def is_onnx(model: object) -> TypeGuard[str | Path]:
+    return isinstance(model, str | Path) and str(model).lower().endswith(".onnx")
 
 
 def loaded_modules() -> list[ModuleType]:

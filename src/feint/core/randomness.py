@@ -51,9 +51,13 @@ class Dice(PerExample):
         return draws
 
 
+def _gpus() -> range:
+    return range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+
+
 def generator_states() -> list[object]:
     """Changes whenever anything draws from a global generator."""
-    tensors = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+    tensors = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus())]
     return [random.getstate(), pickle.dumps(np.random.get_state()), *(t.numpy().tobytes() for t in tensors)]
 
 
@@ -62,13 +66,13 @@ def seeded(*labels: object) -> Iterator[None]:
     """Seed the global generators, which random models draw from, and put them back afterwards."""
     seed = derive_seed(*labels)
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    gpus = _gpus()
     with torch.random.fork_rng(gpus, device_type="cuda"):
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
         if gpus:
-            torch.cuda.manual_seed(seed)
+            torch.cuda.manual_seed_all(seed)
         try:
             yield
         finally:

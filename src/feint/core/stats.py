@@ -9,13 +9,15 @@ from pydantic import BaseModel
 
 T = TypeVar("T")
 RESAMPLES = 1000
+FEWEST_RESAMPLED = 6  # with fewer, even the sample's whole range covers its centre less than 95% of the time
 _Z = NormalDist().inv_cdf(0.975)
 
 
 class Estimate(BaseModel, frozen=True):
     value: float
-    low: float
-    high: float
+    low: float | None = None
+    high: float | None = None
+    """Both are None where no valid interval can be given."""
     n: int
     """The examples, sequences or pairs behind the figure."""
 
@@ -49,8 +51,22 @@ def bootstrap_pooled(items: Sequence[T], statistic: Callable[[Sequence[T]], floa
     return _percentiles(float(statistic(items)), draws, len(items))
 
 
+def maximum(values: Sequence[float]) -> Estimate:
+    """The largest value. Resampling cannot give it an interval."""
+    return Estimate(value=max(values), n=len(values))
+
+
 def _percentiles(value: float, draws: np.ndarray, n: int) -> Estimate:
-    low, high = np.nanquantile(draws, [0.025, 0.975], method="nearest")
+    """Hesterberg's expanded percentile interval: the plain one is too narrow for small samples."""
+    if n < FEWEST_RESAMPLED:
+        return Estimate(value=value, n=n)
+    from scipy.special import stdtrit
+
+    # tail = Phi(sqrt(n / (n - 1)) * t(0.025; n - 1))
+    tail = NormalDist().cdf((n / (n - 1)) ** 0.5 * stdtrit(n - 1, 0.025))
+    low, high = np.nanquantile(draws, [tail, 1 - tail], method="nearest")
+    if np.isclose(low, high, rtol=1e-5, atol=0):  # equal values say nothing of the spread
+        return Estimate(value=value, n=n)
     return Estimate(value=value, low=min(low, value), high=max(high, value), n=n)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from feint.core.batches import PerExample, mean_abs, scaled_by, spread
-from feint.core.threats.base import Threat
+from feint.core.threats import Threat
 
 Schedule = Callable[[float], float]
 """A step size for each share of the search done, from 0 to 1."""
@@ -97,7 +97,7 @@ class UntilCycle(Steepest):
 class Momentum(StepRule):
     """Follow a decaying sum of L1-normalised gradients (Dong et al. 2018, arXiv:1710.06081).
 
-    Under mean L1 the move keeps the sum's proportions, since that budget is best spent on few values.
+    Under a sparse norm the move keeps the sum's proportions.
     """
 
     size: Schedule
@@ -108,7 +108,7 @@ class Momentum(StepRule):
         gradient = at.threat.masked(at.gradient)
         push = scaled_by(gradient, mean_abs(gradient))
         self.velocity = push if self.velocity is None else push.add_(self.velocity, alpha=self.decay)
-        if at.threat.norm == "mean-l1":
+        if at.threat.sparse:
             direction = scaled_by(self.velocity, mean_abs(self.velocity))
         else:
             direction = at.threat.direction(self.velocity)

@@ -1,13 +1,30 @@
-"""The schema of ``summary.json``."""
+"""The files of a run folder, and the schema of ``summary.json``."""
 
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Any, Literal, get_args
 
 from pydantic import BaseModel
 
+from feint.core.keys import show_budget
 from feint.core.stats import Estimate
 
-FORMAT = 1
+FORMAT = 2
 SUMMARY_FILE = "summary.json"
+MANIFEST_FILE = "study.json"
+STORE_FILE = "records.sqlite"
+EXAMPLES_FILE = "examples.csv"
+REPORT_FILE = "report.html"
+
+Access = Literal["gradients", "surrogate gradients", "scores", "boxes", "transfer", "none"]
+"""What an attack uses of the model, from the most to the least."""
+BLACK_BOX = ("scores", "boxes")
+Role = Literal["direct", "transfer", "source", "unaware", "undefended"]
+"""``source``: the examples made for transfer, on the model that they were made on. ``unaware``: made without
+knowing of the defence. ``undefended``: the defence's baseline."""
+
+
+def least_access(used: Iterable[Access | None], *, most: bool = False) -> Access | None:
+    return (min if most else max)(filter(None, used), key=get_args(Access).index, default=None)
 
 
 class Metric(BaseModel, frozen=True):
@@ -20,6 +37,8 @@ class Metric(BaseModel, frozen=True):
     """``percent`` is stored as a fraction; ``levels`` is a pixel change, shown out of 255."""
     clean: str | None = None
     """The metric that holds the same figure without an attack."""
+    relative: bool = False
+    """Whether it measures a change from the clean output, and so is zero without an attack."""
 
     def show(self, value: float) -> str:
         match self.unit:
@@ -66,16 +85,24 @@ class Result(BaseModel):
     inconclusive: str | None = None
     source: str | None = None
     """In a transfer result, the model that the examples were made on."""
-    role: Literal["direct", "transfer", "unaware", "undefended", "worst"] = "direct"
-    """``unaware``: made without knowing of the defence. ``undefended``: the defence's baseline.
-    ``worst``: each example's worst case over the attacks that share a budget and a goal."""
+    role: Role | Literal["worst"] = "direct"
+    """``worst``: each example's worst case over all that was verified inside the threat."""
     quantize: bool = False
+    cap: float | None = None
+    """A further bound on each value, under which the search ran."""
+    access: Access | None = None
+    black_box: bool = False
+    """Whether an attack that wanted gradients had to settle for a black-box search."""
+    unknown: int = 0
+    """The examples of which nothing can be said. They are not counted as robust."""
+    relative: bool = False
+    """Whether the headline is measured against the model's own clean output, and not against the truth."""
     settings: dict[str, Any] = {}
     precision: str | None = None
 
     @property
     def budget(self) -> str:
-        return show_budget(self.norm, self.eps)
+        return show_budget(self.norm, self.eps, self.cap)
 
 
 class Comparison(BaseModel):
@@ -104,19 +131,12 @@ class Summary(BaseModel):
     context: list[Result] = []
     """The ``unaware`` and ``undefended`` results that put a defence in perspective."""
     comparisons: list[Comparison] = []
+    gates: list[str] = []
+    doubts: list[str] = []
+    """Why the run's figures cannot be trusted as they stand."""
     measures: dict[str, Metric] = {}
     title: str = ""
     command: str = ""
     """How to make the run again."""
     seed: int = 0
     environment: dict[str, str] = {}
-
-
-def show_budget(norm: str, eps: float) -> str:
-    levels = round(eps * 255, 2)
-    amount = (
-        f"{levels:g}/255"
-        if norm == "linf" and abs(levels - eps * 255) < 1e-6 and levels <= 64
-        else f"{eps:.4g}"
-    )
-    return f"{ {'linf': 'Linf', 'l2': 'L2', 'mean-l1': 'mean L1'}[norm] } {amount}"

@@ -5,51 +5,30 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from feint.core.attacks.base import Attack
 from feint.core.engine import Engine
+from feint.core.engine.admission import Sample
 from feint.core.errors import InputError
 from feint.core.figures import Figure, Strip
-from feint.core.parts import Number, Part, Registry
+from feint.core.parts import Part, Registry
 from feint.core.randomness import Dice
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
-from feint.core.summary import Metric, Result
-from feint.core.threats.base import LEVELS, Norm, Threat
+from feint.core.summary import Access, Metric, Result
+from feint.core.threats import THREATS, Linf, Norm, Threat
 
 Record = dict[str, Any]
-"""One example under one attack, as finite JSON. ``example`` holds its id; scalars become CSV columns."""
+"""One example under one attack, as finite JSON. Scalars become CSV columns.
 
-
-class Attack(Part):
-    """The options that all attacks share. Each task's subclass adds the method that runs it."""
-
-    norms: ClassVar[tuple[Norm, ...]] = ("linf", "l2")
-
-    eps: Number | None = None
-    """A budget of its own, in place of the run's."""
-    norm: Norm | None = None
-    """A norm of its own, in place of the run's."""
-
-    @property
-    def goal(self) -> str:
-        """Attacks with equal goals measure the same thing, so their worst case can be taken."""
-        return ""
-
-    def for_transfer(self) -> Self:
-        """The variant whose examples are meant for other models."""
-        return self
-
-    def beside(self, folder: Path) -> Self:
-        """The same attack with its relative paths starting at `folder`."""
-        return self
-
-    def files(self) -> list[Path]:
-        """The files that its options name. A run does not resume once they have changed."""
-        return []
+``example`` holds its id. ``unknown`` says why nothing can be said of it, and its figures are then those of a
+complete failure. ``left_out`` says why the attack does not apply to it, and it then has no figures.
+``other_input`` marks a transferred example whose clean input was not this model's own.
+"""
 
 
 class Defence(Part):
@@ -62,7 +41,7 @@ class Defence(Part):
         raise NotImplementedError
 
     def stand_in(self, images: Tensor) -> Tensor:
-        """A smooth likeness of `transform`, whose gradient serves if that is not `differentiable` (BPDA)."""
+        """A smooth approximation of `transform`; its gradient serves unless `differentiable` (BPDA)."""
         return images
 
     def __call__(self, images: Tensor) -> Tensor:
@@ -80,6 +59,8 @@ class Data(ABC):
     """Unique, and the same wherever the data is stored."""
     notes: Sequence[str] = ()
     """What a reader of the results must know, such as that there is no ground truth."""
+    labelled: bool = True
+    """False where the model's own clean output stands in for the ground truth."""
 
     @abstractmethod
     def digest(self, positions: Sequence[int]) -> str:
@@ -111,6 +92,8 @@ class Outcome:
     warnings: list[str] = field(default_factory=list)
     strips: list[Strip] = field(default_factory=list)
     inconclusive: str | None = None
+    access: Access | None = None
+    """What the attack had to use in place of the access that it declares."""
 
 
 @dataclass
@@ -120,7 +103,7 @@ class Shard:
     model: nn.Module
     """With its defence, frozen, in eval mode and on `device`."""
     engine: Engine
-    """Runs ``task.network(model)``. It lasts across shards, so it is tuned once."""
+    """Runs `model`. It lasts across shards, so the model is admitted once."""
     device: torch.device
     data: Any
     positions: Sequence[int]
@@ -146,8 +129,11 @@ class ShardEvaluation(ABC):
     """A shard's clean pass, made on construction and shared by every attack on it."""
 
     @abstractmethod
+    def __init__(self, shard: Shard) -> None: ...
+
+    @abstractmethod
     def attack(self, attack: Any, threat: Threat, *, keep_inputs: bool) -> Outcome:
-        """Attack, then judge with the unmodified model. One attack's budgets arrive in rising order.
+        """Attack, then judge with the unmodified model. Earlier calls must not change the records.
 
         ``Inconclusive`` may be raised. `keep_inputs` says that `receive` or `save` will follow.
         """
@@ -172,6 +158,8 @@ class Finished:
 
 class Task(ABC):
     name: ClassVar[str]
+    unit: ClassVar[str]
+    """What its examples are called, in the plural."""
     models: ClassVar[Mapping[str, str]]
     """Built-in names and prefixes such as ``timm:``, each with a line of description."""
     attacks: ClassVar[Registry[Any]]
@@ -181,7 +169,8 @@ class Task(ABC):
     metrics: ClassVar[Mapping[str, Metric]]
     default_eps: ClassVar[Mapping[Norm, float]]
     nested_budgets: ClassVar[bool] = False
-    """Whether an example found under a small budget also counts under a larger one."""
+    """Whether each result, and not only the worst case, counts what its attack found at smaller budgets."""
+    evaluator: ClassVar[type[ShardEvaluation]]
     transfer_metric: ClassVar[str | None] = None
     """The headline of a transfer result, if it is not the usual one."""
 
@@ -213,16 +202,16 @@ class Task(ABC):
     ) -> list[Threat]:
         """What an attack may do, given the run's norm and budgets; either may be unstated."""
         if attack.name == "none":
-            return [Threat(norm or "linf", 0.0, quantize)]
+            return [THREATS[norm or Linf.norm](0.0, quantize)]
         if attack.eps is not None:
             budgets = [attack.eps]
-        elif budgets and attack.norm and attack.norm != (norm or "linf"):
+        elif budgets and attack.norm and attack.norm != (norm or Linf.norm):
             raise InputError(f"attack '{attack.name}' has its own norm, so it needs its own eps as well")
-        # A number given without a norm is a pixel value, which an L2 budget is not.
-        usual = "linf" if budgets and attack.eps is None and attack.norms[0] == "l2" else attack.norms[0]
+        own = attack.norms[0]
+        # A number given without a norm is a pixel value, which not every norm's budget is.
+        usual = Linf.norm if budgets and attack.eps is None and THREATS[own].largest > 1 else own
         norm = attack.norm or norm or usual
         if norm not in attack.norms:
-            own = attack.norms[0]
             raise InputError(
                 f"attack '{attack.name}' works in {' or '.join(attack.norms)}, not {norm}; "
                 f"use --norm {own}, or give it its own budget, as in "
@@ -230,22 +219,24 @@ class Task(ABC):
             )
         if not budgets and norm not in self.default_eps:
             raise InputError(f"there is no default budget in {norm}; give --eps")
-        threats = [Threat(norm, eps, quantize) for eps in budgets or [self.default_eps[norm]]]
-        if quantize and any(norm == "linf" and 0 < threat.eps < 0.999 / LEVELS for threat in threats):
+        asked = [THREATS[norm](float(eps), quantize) for eps in budgets or [self.default_eps[norm]]]
+        if any(threat.eps and not threat.searched().eps for threat in asked):
             raise InputError(
                 "a budget under 1/255 allows no change on the 8-bit grid; raise it, or do not quantize"
             )
-        return threats
-
-    def network(self, model: Any) -> nn.Module:
-        """The part of a model that the engine runs."""
-        return model
+        return [attack.restricted(threat.searched()) for threat in asked]
 
     def shard_size(self, data: Any, device: torch.device) -> int:
         return 1
 
     @abstractmethod
-    def evaluation(self, shard: Shard) -> ShardEvaluation: ...
+    def sample(self, model: Any, data: Any, device: torch.device) -> Sample:
+        """The data's first inputs, on which the model is admitted and later recognised."""
+
+    def evaluation(self, shard: Shard) -> ShardEvaluation:
+        if shard.engine.plan is None:  # the same sample, whichever shard comes first
+            shard.engine.admit(self.sample(shard.model, shard.data, shard.device))
+        return self.evaluator(shard)
 
     @abstractmethod
     def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
@@ -255,9 +246,9 @@ class Task(ABC):
     def score(self, record: Record) -> float | None:
         """One example's share in the headline, in the headline's direction. Ranks attacks and models."""
 
-    def inconclusive(self, records: Sequence[Record]) -> str | None:
-        """Why these records support no figure, if they do not."""
-        return None
+    def unattacked(self, record: Record) -> Record:
+        """The record had the attacker left the input alone, if an attack can score better than that."""
+        return record
 
     def caveats(self, records: Sequence[Record]) -> list[str]:
         """Warnings that follow from all of a result's records, such as how many were left out."""

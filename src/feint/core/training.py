@@ -9,11 +9,12 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 from torch import Tensor, nn
 
+from feint.core.attacks.base import Attack
 from feint.core.parts import Choice, Number, Settings
 from feint.core.stats import Estimate
 from feint.core.summary import Metric
-from feint.core.task import Attack, Record, Shard, Task
-from feint.core.threats.base import Norm, Threat
+from feint.core.task import Record, Shard, Task
+from feint.core.threats import Norm, Threat
 
 _Count = Annotated[int, Field(gt=0)]
 _Share = Annotated[Number, Field(ge=0, lt=1)]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from feint.core.errors import InputError
 from feint.core.task import Defence
-from feint.core.threats.base import LEVELS
+from feint.core.threats import LEVELS
 from feint.defences.filters import blurred
 
 

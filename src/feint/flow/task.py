@@ -6,16 +6,19 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
+import torch
+
+from feint.core.engine.admission import Sample
 from feint.core.figures import Figure
 from feint.core.io import video
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
-from feint.core.task import Defence, Finished, Record, Shard, Task
+from feint.core.task import Defence, Finished, Record, Task
 from feint.flow.attacks import ATTACKS
 from feint.flow.charts.figures import figures
 from feint.flow.data.layouts import recognise
 from feint.flow.data.pairs import Pairs, open_pairs
-from feint.flow.evaluation import PairEvaluation
+from feint.flow.evaluation import PairEvaluation, sample_of
 from feint.flow.metrics import records as scoring
 from feint.flow.models import MODELS, FlowModel, is_flow_model, load
 
@@ -23,10 +26,11 @@ MOST_ENTRIES = 5000
 
 
 class FlowTask(Task):
-    name = "flow"
+    name, unit = "flow", "pairs"
     models = MODELS
     attacks = ATTACKS
     metrics = scoring.METRICS
+    evaluator = PairEvaluation
     default_eps = {"linf": 2 / 255, "l2": 5.0, "mean-l1": 4e-3}  # noqa: RUF012
 
     def claims_model(self, model: object) -> bool:
@@ -53,17 +57,14 @@ class FlowTask(Task):
         defended.defences = (defence, *model.defences)
         return defended
 
-    def evaluation(self, shard: Shard) -> PairEvaluation:
-        return PairEvaluation(shard)
+    def sample(self, model: FlowModel, data: Pairs, device: torch.device) -> Sample:
+        return sample_of(model, data.read(0, device))
 
     def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
         return scoring.summarise(records)
 
     def score(self, record: Record) -> float | None:
         return record.get("target_shift")
-
-    def inconclusive(self, records: Sequence[Record]) -> str | None:
-        return scoring.inconclusive(records)
 
     def caveats(self, records: Sequence[Record]) -> list[str]:
         return scoring.caveats(records)

@@ -7,18 +7,22 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from feint.core.attacks.base import Attack
+from feint.core.attacks.verdict import constrain
 from feint.core.errors import InputError
 from feint.core.parts import Choice
 from feint.core.randomness import Dice
 from feint.core.stats import Estimate
-from feint.core.task import Attack, Record, Shard, Task
-from feint.core.threats.base import Threat
+from feint.core.task import Record, Shard, Task
+from feint.core.threats import Threat
 from feint.core.training import Recipe, TrainingBatch, TrainingTask
-from feint.flow.attacks.base import FlowAttack, LeftOut
-from feint.flow.attacks.plain import EndPointError, Pgd
+from feint.flow.attacks.base import FlowAttack
+from feint.flow.attacks.objectives import EndPointError
+from feint.flow.attacks.problem import LeftOut, PairFlows
+from feint.flow.attacks.standard import Pgd
 from feint.flow.data.pairs import Pair, Pairs
 from feint.flow.data.regions import Labelled, check_available, region
-from feint.flow.evaluation import PairEvaluation, tune
+from feint.flow.evaluation import PairEvaluation, sample_of
 from feint.flow.models.base import THROUGH, FlowModel
 
 CROP = (256, 384)
@@ -68,7 +72,7 @@ class FlowTraining(TrainingTask):
 
     def warm_up(self, batch: TrainingBatch) -> None:
         shard = batch.shard
-        tune(shard.engine, self.data.read(shard.positions[0], shard.device))
+        shard.engine.admit(sample_of(self.model, self.data.read(shard.positions[0], shard.device)))
         if shard.engine.fault:
             raise InputError(f"this model cannot be trained: {shard.engine.fault}")
 
@@ -112,8 +116,10 @@ class FlowTraining(TrainingTask):
     def _attacked(self, batch: TrainingBatch, pair: Pair, dice: Dice) -> Tensor:
         assert isinstance(batch.attack, FlowAttack)
         try:
-            problem = batch.attack.problem(batch.shard.engine, pair, batch.threat, dice)
-            return problem.completed(batch.attack.run(problem))
+            problem = batch.attack.problem(PairFlows(batch.shard.engine, pair, dice), batch.threat)
+            return problem.completed(
+                constrain(problem.threat, problem.clean, batch.attack.run(problem)).inputs
+            )
         except LeftOut:  # the crop misses the target
             return pair.frames
 

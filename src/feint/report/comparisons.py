@@ -3,20 +3,22 @@
 from collections.abc import Sequence
 
 from feint.core.figures import Lines, Series
-from feint.core.summary import Comparison, Result, Summary, show_budget
+from feint.core.grouping import grouped
+from feint.core.keys import norm_style, show_budget
+from feint.core.summary import Comparison, Result, Summary
 from feint.report.grid import INCONCLUSIVE, MAX_COLUMNS, Cell, Grid
 from feint.report.reading import (
-    Reading,
-    assault,
+    Measurement,
+    attack_and_budget,
     attacked,
     clean,
     combined,
     direct,
     full_scale,
-    grouped,
     heading,
     headline,
     metric,
+    search_note,
     some,
     subject,
 )
@@ -30,18 +32,18 @@ def side_by_side(summary: Summary) -> list[Grid]:
     """For each data set that several models met, the models against the attacks."""
     grids = []
     for data, results in grouped([*direct(summary), *combined(summary)], lambda r: r.data).items():
-        strikes = [result for result in results if attacked(result)]
+        attacks = [result for result in results if attacked(result)]
         cleans = {subject(result): figure for result in results if (figure := clean(summary, result))}
-        budgets = grouped(strikes, lambda result: result.budget)
-        swept = len(budgets) > len({result.norm for result in strikes})
-        wide = swept and len(grouped(strikes, _column)) > EASY_COLUMNS
-        for part in budgets.values() if wide else [strikes]:
+        budgets = grouped(attacks, lambda result: result.budget)
+        swept = len(budgets) > len({result.norm for result in attacks})
+        wide = swept and len(grouped(attacks, _column)) > EASY_COLUMNS
+        for part in budgets.values() if wide else [attacks]:
             if len(grouped(part, subject)) > 1:
                 grids.append(_matrix(summary, data, part, cleans))
     return grids
 
 
-def _matrix(summary: Summary, data: str, results: Sequence[Result], cleans: dict[str, Reading]) -> Grid:
+def _matrix(summary: Summary, data: str, results: Sequence[Result], cleans: dict[str, Measurement]) -> Grid:
     columns, scale = list(grouped(results, _column)), _scale(summary, results)
     rows = []
     for name, own in grouped(results, subject).items():
@@ -69,9 +71,9 @@ def paired_tests(summary: Summary) -> list[Grid]:
 def defences(summary: Summary) -> list[Grid]:
     """For each defended model, what the defence costs and what it buys."""
     plain = {
-        _trial(r): r for r in [*summary.context, *direct(summary)] if r.role == "undefended" or not r.defence
+        _job(r): r for r in [*summary.context, *direct(summary)] if r.role == "undefended" or not r.defence
     }
-    unaware = {(_trial(r), r.defence): r for r in summary.context if r.role == "unaware"}
+    unaware = {(_job(r), r.defence): r for r in summary.context if r.role == "unaware"}
     header = [
         Cell("Defence"),
         Cell("Attack"),
@@ -86,7 +88,7 @@ def defences(summary: Summary) -> list[Grid]:
     for (model, data), results in grouped(defended, lambda r: (r.model, r.data)).items():
         rows = []
         for result in results:
-            baseline, naive = plain.get(_trial(result)), unaware.get((_trial(result), result.defence))
+            baseline, naive = plain.get(_job(result)), unaware.get((_job(result), result.defence))
             before, after = clean(summary, baseline) if baseline else None, clean(summary, result)
             cost = (
                 f"change: {_signed(after, after.estimate.value - before.estimate.value)}"
@@ -96,7 +98,7 @@ def defences(summary: Summary) -> list[Grid]:
             rows.append(
                 [
                     Cell(result.defence or ""),
-                    Cell(result.attack, result.budget if attacked(result) else ""),
+                    Cell(result.attack + search_note(result), result.budget if attacked(result) else ""),
                     Cell.of(before),
                     Cell(str(after), cost or after.interval) if after else Cell(),
                     _attacked(summary, baseline),
@@ -112,7 +114,7 @@ def transfers(summary: Summary) -> list[Grid]:
     """For each attack, the models that examples were made on against those they were shown to."""
     grids = []
     transferred = [result for result in summary.results if result.source is not None]
-    for (data, attack), results in grouped(transferred, lambda r: (r.data, assault(r))).items():
+    for (data, attack), results in grouped(transferred, lambda r: (r.data, attack_and_budget(r))).items():
         order = {model: place for place, model in enumerate(grouped(results, lambda r: r.source))}
         targets = list(grouped(sorted(results, key=lambda r: order.get(r.model, len(order))), subject))
         scale = _scale(summary, results)
@@ -133,12 +135,16 @@ def budget_curves(summary: Summary) -> list[Lines]:
     for axes, results in grouped(scored, _axes).items():
         data, norm, name = axes
         several = len(grouped(results, subject)) > 1
-        lines = grouped(worst.get(axes, []), subject) if several else grouped(results, lambda r: r.attack)
+        lines = (
+            grouped(worst.get(axes, []), lambda r: subject(r) + search_note(r))
+            if several
+            else grouped(results, lambda r: r.attack + search_note(r))
+        )
         lines = {label: line for label, line in lines.items() if len({result.eps for result in line}) > 1}
         if not lines:
             continue
         measure = metric(summary, name)
-        unit, levels = show_budget(norm, 0).rpartition(" ")[0], norm == "linf"
+        unit, levels = norm_style(norm)
         curves.append(
             Lines(
                 title=f"{heading(measure.label)} on {data}",
@@ -159,16 +165,12 @@ def _axes(result: Result) -> tuple[str, str, str]:
 
 def _curve(summary: Summary, label: str, results: Sequence[Result], stretch: float) -> Series:
     found = [(0.0, clean(summary, results[0])), *((r.eps, headline(summary, r)) for r in results)]
-    points: dict[float, Reading] = {}
+    points: dict[float, Measurement] = {}
     for eps, figure in sorted(found, key=lambda point: point[0]):
         if figure:
             points[eps] = min(points.get(eps, figure), figure, key=lambda option: option.merit)
-    return Series(
-        label=label,
-        x=[eps * stretch for eps in points],
-        y=[figure.estimate.value for figure in points.values()],
-        low=[figure.estimate.low for figure in points.values()],
-        high=[figure.estimate.high for figure in points.values()],
+    return Series.of(
+        label, [figure.estimate for figure in points.values()], [eps * stretch for eps in points]
     )
 
 
@@ -176,7 +178,7 @@ def _column(result: Result) -> Cell:
     return Cell("Worst case" if result.role == "worst" else result.attack, result.budget)
 
 
-def _trial(result: Result) -> tuple[str, str, str, str, float]:
+def _job(result: Result) -> tuple[str, str, str, str, float]:
     return result.model, result.data, result.attack, result.norm, result.eps
 
 
@@ -194,7 +196,7 @@ def _tinted(summary: Summary, result: Result, scale: float, *, counted: bool = F
     if figure is None:
         return Cell("no figure", "nothing to count", style="aside") if counted else INCONCLUSIVE
     share = min(max(figure.estimate.value / scale, 0), 1)
-    note = figure.interval + f"\nn = {figure.estimate.n:,}" * counted
+    note = figure.interval + f"\nn = {figure.estimate.n:,}" * counted + search_note(result)
     damage = 1 - share if figure.metric.better == "higher" else share
     return Cell(str(figure), note, damage, "strong" * (result.role == "worst"))
 
@@ -206,13 +208,15 @@ def _attacked(summary: Summary, result: Result | None, style: str = "") -> Cell:
     return Cell.of(figure, style) if figure else INCONCLUSIVE
 
 
-def _signed(figure: Reading, change: float) -> str:
+def _signed(figure: Measurement, change: float) -> str:
     return ("-" if change < 0 else "+") + figure.metric.show(abs(change)).replace("%", " pts")
 
 
 def _paired(summary: Summary, test: Comparison) -> list[Cell]:
-    gap = Reading(metric(summary, test.metric), test.difference)
-    value, low, high = (_signed(gap, x) for x in (gap.estimate.value, gap.estimate.low, gap.estimate.high))
+    gap = Measurement(metric(summary, test.metric), test.difference)
+    value, *bounds = (
+        _signed(gap, x) for x in (gap.estimate.value, gap.estimate.low, gap.estimate.high) if x is not None
+    )
     threat = show_budget(test.norm, test.eps) if test.attack != "none" else ""
     if test.p_value < SIGNIFICANCE and gap.merit:
         better = Cell(test.first if gap.merit > 0 else test.second, style="strong")
@@ -222,7 +226,7 @@ def _paired(summary: Summary, test: Comparison) -> list[Cell]:
         Cell(test.first),
         Cell(test.second),
         Cell(test.attack, threat + (f" against {test.defence}" if test.defence else "")),
-        Cell(value, f"{low} to {high}"),
+        Cell(value, " to ".join(bounds)),
         Cell(f"{test.p_value:.3f}" if test.p_value >= 0.001 else "< 0.001"),
         better,
     ]

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 
+from feint.core.grouping import grouped
 from feint.core.summary import Result, Summary
+from feint.core.text import printable
 from feint.report.reading import (
-    Reading,
-    assault,
+    Measurement,
+    attack_and_budget,
     attacked,
     clean,
     direct,
     full_scale,
-    grouped,
     headline,
     in_sentence,
     some,
@@ -24,12 +25,12 @@ BOUND = (
 
 
 @dataclass(frozen=True)
-class Standing:
+class ModelFigure:
     """One model's headline beside its clean figure."""
 
     result: Result
-    figure: Reading
-    clean: Reading | None
+    figure: Measurement
+    clean: Measurement | None
 
     def __str__(self) -> str:
         before = f"; {self.clean} when clean" if self.clean else ""
@@ -40,7 +41,7 @@ class Standing:
 class Finding:
     """The models that met the same data and budget, best first."""
 
-    standings: list[Standing]
+    standings: list[ModelFigure]
 
     @property
     def scale(self) -> float:
@@ -49,17 +50,20 @@ class Finding:
     def __str__(self) -> str:
         best, worst = self.standings[0], self.standings[-1]
         result, label = worst.result, in_sentence(worst.figure.metric.label)
+        against = " (measured against its own clean output, not the truth)" * result.relative
+        interval = f"(95% interval {worst.figure.interval})"
         if best is worst:
-            what, interval = f"the {label} of {subject(result)}", f"(95% interval {worst.figure.interval})"
+            what = f"the {label} of {subject(result)}{against}"
             if not attacked(result):
                 return f"On {result.data}, with no attack, {what} is {worst.figure} {interval}."
             start = f" from {worst.clean} when clean" if worst.clean else ""
-            return f"On {result.data}, {assault(result)} takes {what}{start} to {worst.figure} {interval}."
+            attack = attack_and_budget(result)
+            return f"On {result.data}, {attack} takes {what}{start} to {worst.figure} {interval}."
         where = f"On {result.data} " + (f"at {result.budget}" if attacked(result) else "with no attack")
         if best.figure.merit == worst.figure.merit:
-            return f"{where}, every model's {label} is {worst.figure} (95% interval {worst.figure.interval})."
+            return f"{where}, every model's {label}{against} is {worst.figure} {interval}."
         return (
-            f"{where}, {subject(best.result)} has the best {label}: {best}. "
+            f"{where}, {subject(best.result)} has the best {label}{against}: {best}. "
             f"{subject(result)} has the worst: {worst}."
         )
 
@@ -67,15 +71,21 @@ class Finding:
 def verdict(summary: Summary) -> list[str]:
     """The sentences to read first: what casts doubt on the run, what it found, and how far that holds."""
     found = findings(summary)
-    return [*alarms(summary), *map(str, found[:MAX_FINDINGS]), *provisos(summary, found)]
+    sentences = [*alarms(summary), *map(str, found[:MAX_FINDINGS]), *provisos(summary, found)]
+    return list(map(printable, sentences))
 
 
 def alarms(summary: Summary) -> list[str]:
-    sentences = []
+    sentences = [f"{doubt}." for doubt in summary.doubts]
+    if weak := [result for result in summary.results if result.black_box and result.source is None]:
+        sentences.append(
+            f"Black-box search only: {some(map(subject, weak))} gave no usable gradient, so the figures may "
+            "overstate robustness by far."
+        )
     if not summary.complete:
         sentences.append("Partial run: it stopped before the end. Run the same command again to finish it.")
     if undecided := [result for result in summary.results if result.headline is None]:
-        which = some(f"{subject(result)} under {assault(result)}" for result in undecided)
+        which = some(f"{subject(result)} under {attack_and_budget(result)}" for result in undecided)
         why = (undecided[0].inconclusive or "nothing could be scored").rstrip(".")
         sentences.append(f"Inconclusive, so no evidence of robustness: {which}. Cause: {why}.")
     return sentences
@@ -109,8 +119,12 @@ def provisos(summary: Summary, found: list[Finding]) -> list[str]:
     return sentences
 
 
-def _standing(summary: Summary, result: Result) -> Standing | None:
+def _standing(summary: Summary, result: Result) -> ModelFigure | None:
     figure, before = headline(summary, result), clean(summary, result)
     if figure is None:
         return None
-    return Standing(result, figure, before) if attacked(result) else Standing(result, before or figure, None)
+    return (
+        ModelFigure(result, figure, before)
+        if attacked(result)
+        else ModelFigure(result, before or figure, None)
+    )

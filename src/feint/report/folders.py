@@ -1,8 +1,9 @@
-"""Reading run folders, and joining several into one study."""
+"""Measurement run folders, and joining several into one study."""
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from feint.core.errors import InputError
 from feint.core.figures import FIGURES, FIGURES_FILE, Figure
-from feint.core.summary import FORMAT, SUMMARY_FILE, Summary
+from feint.core.summary import EXAMPLES_FILE, FORMAT, STORE_FILE, SUMMARY_FILE, Summary
 
 
 @dataclass(frozen=True)
@@ -24,16 +25,33 @@ class _Versioned(BaseModel):
     format: int
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """Each run, named by as much of its path as tells it from the others."""
+Rebuild = Callable[[Path], tuple[Summary, list[Figure]]]
+
+
+def read_runs(folders: Sequence[Path], rebuild: Rebuild | None = None) -> list[Run]:
+    """Each run, named by as much of its path as tells it from the others.
+
+    `rebuild` makes a summary from a folder's store, where the one in the folder may not be that.
+    """
     paths = list(dict.fromkeys(folder.resolve() for folder in folders))
     if not paths:
         raise InputError("give at least one run folder to report on")
     root = os.path.commonpath([path.parent for path in paths])
-    return [_read(path, path.relative_to(root).as_posix()) for path in paths]
+    return [Run(path.relative_to(root).as_posix(), *_read(path, rebuild)) for path in paths]
 
 
-def _read(folder: Path, name: str) -> Run:
+def _read(folder: Path, rebuild: Rebuild | None) -> tuple[Summary, list[Figure]]:
+    if rebuild is None or not (folder / STORE_FILE).is_file():
+        return read_stored(folder)
+    with suppress(InputError):
+        summary, figures = read_stored(folder)
+        whole = all((folder / name).is_file() for name in (FIGURES_FILE, EXAMPLES_FILE))
+        if whole and summary.format == FORMAT:
+            return summary, figures
+    return rebuild(folder)
+
+
+def read_stored(folder: Path) -> tuple[Summary, list[Figure]]:
     summary, figures = folder / SUMMARY_FILE, folder / FIGURES_FILE
     if not summary.is_file():
         raise InputError(f"{folder} is not a run folder: it has no {SUMMARY_FILE}; give a run's --out folder")
@@ -42,7 +60,7 @@ def _read(folder: Path, name: str) -> Run:
         if (written := _Versioned.model_validate_json(text).format) > FORMAT:
             raise InputError(f"{folder} has format {written}, and this feint reads {FORMAT}; upgrade feint")
         drawn = FIGURES.validate_json(figures.read_bytes()) if figures.is_file() else []
-        return Run(name, Summary.model_validate_json(text), drawn)
+        return Summary.model_validate_json(text), drawn
     except ValidationError as error:
         first = error.errors()[0]
         cause = " ".join([*map(str, first["loc"]), first["msg"]])
@@ -60,8 +78,9 @@ def joined(runs: Sequence[Run]) -> Summary:
         for field in ("results", "worst_case", "context", "comparisons")
     }
     measures = {name: measure for run in runs for name, measure in run.summary.measures.items()}
+    doubts = list(dict.fromkeys(doubt for run in runs for doubt in run.summary.doubts))
     complete = all(run.summary.complete for run in runs)
-    return Summary.model_validate({"complete": complete, "measures": measures, **lists})
+    return Summary.model_validate({"complete": complete, "measures": measures, "doubts": doubts, **lists})
 
 
 def _renamed(item: BaseModel, shared: set[str], run: str) -> BaseModel:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from feint.report.reading import Reading
+from feint.report.reading import Measurement
 
 MAX_ROWS = 300
 MAX_COLUMNS = 30
@@ -20,7 +20,7 @@ class Cell:
     style: str = ""
 
     @classmethod
-    def of(cls, figure: Reading | None, style: str = "") -> "Cell":
+    def of(cls, figure: Measurement | None, style: str = "") -> "Cell":
         return cls(str(figure), figure.interval, style=style) if figure else cls()
 
 

@@ -11,12 +11,14 @@ import jinja2
 from markupsafe import Markup
 
 from feint.core.figures import Figure, Gallery, Table
+from feint.core.grouping import grouped
 from feint.core.io.files import write_text
 from feint.core.summary import Summary
+from feint.core.text import printable
 from feint.report import comparisons, findings, results
-from feint.report.folders import Run, joined, read_runs
+from feint.report.folders import Rebuild, Run, joined, read_runs
 from feint.report.grid import Cell, Grid
-from feint.report.reading import assault, attacked, grouped, heading, some, subject
+from feint.report.reading import attack_and_budget, attacked, heading, some, subject
 
 # With the page's seven parts of its own, these keep it under 10 MB and quick to build.
 PART_BYTES = 400_000
@@ -28,7 +30,7 @@ MAX_STRIPS = 24
 
 
 @dataclass
-class Part:
+class Blocks:
     """Some drawn tables or figures, and how many more there was no room for."""
 
     blocks: list[Markup] = field(default_factory=list)
@@ -42,7 +44,7 @@ class Room:
     size: int
     charts: int = MAX_CHARTS
 
-    def place(self, item: Grid | Figure, part: Part) -> None:
+    def place(self, item: Grid | Figure, part: Blocks) -> None:
         self.charts -= (chart := not isinstance(item, Grid | Table | Gallery))
         if self.size > 0 and (self.charts >= 0 or not chart):
             block = _draw(item)
@@ -53,9 +55,9 @@ class Room:
         part.left_out += 1
 
 
-def write_report(folders: Sequence[Path], out: Path) -> None:
+def write_report(folders: Sequence[Path], out: Path, rebuild: Rebuild | None = None) -> None:
     """Write one self-contained page about a run folder, or a comparison of several."""
-    runs = read_runs(folders)
+    runs = read_runs(folders, rebuild)
     summary = joined(runs)
     found = findings.findings(summary)
     makers: dict[str, Callable[[Summary], Sequence[Grid | Figure]]] = {
@@ -79,7 +81,7 @@ def write_report(folders: Sequence[Path], out: Path) -> None:
         parts={name: _part(make(summary)) for name, make in makers.items()},
         sections=_sections(runs),
     )
-    write_text(out, text)
+    write_text(out, printable(text, lines=True))
 
 
 def table_html(summary: Summary) -> str:
@@ -131,26 +133,26 @@ def _warnings(summary: Summary) -> dict[str, str]:
     """Each warning once, with the results that it is about."""
     raised = [(text, r) for r in (*summary.results, *summary.context) for text in r.warnings]
     return {
-        text: some((f"{subject(r)} on {r.data}, {assault(r)}" for _, r in pairs), between="; ")
+        text: some((f"{subject(r)} on {r.data}, {attack_and_budget(r)}" for _, r in pairs), between="; ")
         for text, pairs in grouped(raised, lambda pair: pair[0]).items()
     }
 
 
-def _part(items: Iterable[Grid | Figure]) -> Part:
-    part, room = Part(), Room(PART_BYTES)
+def _part(items: Iterable[Grid | Figure]) -> Blocks:
+    part, room = Blocks(), Room(PART_BYTES)
     for item in items:
         room.place(item, part)
     return part
 
 
-def _sections(runs: Sequence[Run]) -> dict[str, Part]:
+def _sections(runs: Sequence[Run]) -> dict[str, Blocks]:
     """The tasks' figures. Sections take turns, so that the first cannot use up the room of the rest."""
     sections = {
         " · ".join(filter(None, [run.name if len(runs) > 1 else "", section])): figures
         for run in runs
         for section, figures in grouped(run.figures, lambda figure: figure.section).items()
     }
-    parts = {title: Part() for title in sections}
+    parts = {title: Blocks() for title in sections}
     pictures, others = Room(PICTURE_BYTES), Room(FIGURE_BYTES)
     for turn in itertools.zip_longest(*list(sections.values())[:MAX_SECTIONS]):
         for figure, part in zip(turn, parts.values(), strict=False):

@@ -1,18 +1,14 @@
 """How to read a result: what it is about, and its figures with their units."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TypeVar
 
 from feint.core.stats import Estimate
 from feint.core.summary import Metric, Result, Summary
 
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
-
 
 @dataclass(frozen=True)
-class Reading:
+class Measurement:
     """A figure and its unit."""
 
     metric: Metric
@@ -23,9 +19,10 @@ class Reading:
 
     @property
     def interval(self) -> str:
-        if self.estimate.n == 1 and self.estimate.low == self.estimate.high:
-            return "unknown at n = 1"
-        return f"{self.metric.show(self.estimate.low)} to {self.metric.show(self.estimate.high)}"
+        low, high = self.estimate.low, self.estimate.high
+        if low is None or high is None or low == high:
+            return f"unknown at n = {self.estimate.n:,}"
+        return f"{self.metric.show(low)} to {self.metric.show(high)}"
 
     @property
     def merit(self) -> float:
@@ -37,7 +34,7 @@ def metric(summary: Summary, name: str) -> Metric:
     return summary.measures.get(name) or Metric(label=name, better="higher")
 
 
-def reading(summary: Summary, result: Result, name: str | None) -> Reading | None:
+def reading(summary: Summary, result: Result, name: str | None) -> Measurement | None:
     if name is None or name not in result.metrics:
         return None
     measure = metric(summary, name)
@@ -45,14 +42,14 @@ def reading(summary: Summary, result: Result, name: str | None) -> Reading | Non
     for twin in map(summary.measures.get, result.metrics):
         if twin and twin.clean == name and twin.unit != measure.unit:
             measure = measure.model_copy(update={"unit": twin.unit})
-    return Reading(measure, result.metrics[name])
+    return Measurement(measure, result.metrics[name])
 
 
-def headline(summary: Summary, result: Result) -> Reading | None:
+def headline(summary: Summary, result: Result) -> Measurement | None:
     return reading(summary, result, result.headline)
 
 
-def clean(summary: Summary, result: Result) -> Reading | None:
+def clean(summary: Summary, result: Result) -> Measurement | None:
     """The headline without an attack. An inconclusive result has no headline, but may still have this."""
     if result.headline is None:
         twins = (measure.clean for measure in summary.measures.values() if measure.clean in result.metrics)
@@ -70,9 +67,13 @@ def direct(summary: Summary) -> list[Result]:
 
 
 def combined(summary: Summary) -> list[Result]:
-    """The worst cases that pool several attacks. The others only repeat a result."""
-    alone = {(setting(result), result.attack) for result in direct(summary)}
-    return [result for result in summary.worst_case if (setting(result), result.attack) not in alone]
+    """The worst cases that do more than repeat a result."""
+    alone = {(setting(r), r.attack): r.metrics.get(r.headline or "") for r in direct(summary)}
+    return [
+        r
+        for r in summary.worst_case
+        if alone.get((setting(r), r.attack), 0) != r.metrics.get(r.headline or "")
+    ]
 
 
 def setting(result: Result) -> tuple[str, str, str, float]:
@@ -84,16 +85,20 @@ def subject(result: Result) -> str:
     return f"{result.model} with {result.defence}" if result.defence else result.model
 
 
-def assault(result: Result) -> str:
+def search_note(result: Result) -> str:
+    return " (black-box search only)" if result.black_box else ""
+
+
+def attack_and_budget(result: Result) -> str:
     """The attack with its budget."""
     pooled = result.attack.count(" + ") + 1 if result.role == "worst" else 1
     name = f"the worst case of {pooled} attacks" if pooled > 2 else result.attack
-    return f"{name} at {result.budget}" if attacked(result) else "no attack"
+    return f"{name}{search_note(result)} at {result.budget}" if attacked(result) else "no attack"
 
 
-def full_scale(readings: Iterable[Reading]) -> float:
+def full_scale(readings: Iterable[Measurement]) -> float:
     """The value that fills a bar or a cell."""
-    tops = (max(r.estimate.high, r.metric.unit in ("percent", "score")) for r in readings)
+    tops = (max(r.estimate.high or r.estimate.value, r.metric.unit in ("percent", "score")) for r in readings)
     return max(tops, default=0) or 1
 
 
@@ -110,11 +115,3 @@ def some(names: Iterable[str], limit: int = 3, between: str = ", ") -> str:
     distinct = list(dict.fromkeys(names))
     rest = len(distinct) - limit
     return between.join(distinct[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
-
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    """Groups in the order of their first items."""
-    groups: dict[K, list[T]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Sequence
 
+from feint.core.grouping import grouped
 from feint.core.summary import Result, Summary
+from feint.core.text import printable
 from feint.report.grid import INCONCLUSIVE, Cell, Grid
 from feint.report.reading import (
     attacked,
     clean,
     combined,
     direct,
-    grouped,
     heading,
     headline,
     metric,
     reading,
+    search_note,
     subject,
 )
 
@@ -46,7 +48,7 @@ def table(summary: Summary) -> tuple[list[str], list[list[str]]]:
         ("n", [_count(summary, result) for result in results]),
         ("Time", [_cost(result) for result in results]),
     ]
-    kept = [(title, [cell.text for cell in cells]) for title, cells in _filled(columns)]
+    kept = [(title, [printable(cell.text) for cell in cells]) for title, cells in _filled(columns)]
     return [title for title, _ in kept], [
         list(row) for row in zip(*(texts for _, texts in kept), strict=True)
     ]
@@ -73,6 +75,8 @@ def particulars(summary: Summary) -> list[Grid]:
         measured = list(dict.fromkeys(name for result in results for name in result.metrics))
         columns = [
             *_measures(summary, results, measured),
+            ("Access", [Cell(result.access or "") for result in results]),
+            ("Unknown", [Cell(f"{result.unknown:,}" if result.unknown else "") for result in results]),
             ("Search precision", [Cell(result.precision or "") for result in results]),
             ("Settings", [Cell(note=_settings(result), style="prose") for result in results]),
         ]
@@ -88,7 +92,9 @@ def _with_worst_cases(summary: Summary) -> list[Result]:
 
 def _threats(results: Sequence[Result]) -> list[Column]:
     attacks = [
-        Cell("worst case", result.attack, style="strong") if result.role == "worst" else Cell(_attack(result))
+        Cell("worst case" + search_note(result), result.attack, style="strong")
+        if result.role == "worst"
+        else Cell(_attack(result))
         for result in results
     ]
     budgets = [Cell(result.budget if attacked(result) else "", style="whole") for result in results]
@@ -98,7 +104,7 @@ def _threats(results: Sequence[Result]) -> list[Column]:
 def _attack(result: Result) -> str:
     if result.source is not None:
         return f"{result.attack} made on {result.source}"
-    return result.attack + ", unaware of the defence" * (result.role == "unaware")
+    return result.attack + search_note(result) + ", unaware of the defence" * (result.role == "unaware")
 
 
 def _alike(results: Sequence[Result]) -> bool:
@@ -109,7 +115,10 @@ def _headlines(summary: Summary, results: Sequence[Result]) -> list[Column]:
     figures = [headline(summary, r) if attacked(r) else clean(summary, r) for r in results]
     cells = [Cell.of(figure, "strong") if figure else INCONCLUSIVE for figure in figures]
     before = [Cell.of(clean(summary, result) if attacked(result) else None) for result in results]
-    labels = [heading(figure.metric.label) if figure else "" for figure in figures]
+    labels = [
+        heading(figure.metric.label) + " (against clean output)" * result.relative if figure else ""
+        for result, figure in zip(results, figures, strict=True)
+    ]
     if not _alike(results):
         return [("Measure", [Cell(label) for label in labels]), ("Clean", before), ("Result", cells)]
     named = [(not attacked(result), label) for result, label in zip(results, labels, strict=True) if label]

@@ -1,63 +1,88 @@
-"""From stored records to results: each job's figures, the worst case, and paired comparisons."""
+"""From stored records to results: each job's figures, the worst case, and paired comparisons.
+
+Only the manifest and the store are read: no model or data set is loaded.
+"""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
+from feint.core.attacks.verdict import too_many, unknown_summary
 from feint.core.figures import Figure
+from feint.core.grouping import grouped
 from feint.core.stats import bootstrap, sign_test
-from feint.core.summary import Comparison, Cost, Result
+from feint.core.summary import BLACK_BOX, Comparison, Cost, Result, Summary, least_access
 from feint.core.task import Finished, Record
-from feint.runs.plan import Job
-from feint.runs.store import Store
-from feint.runs.worker import Worker
+from feint.runs.manifest import JobSpec, RunManifest
+from feint.runs.store import Store, Totals
+from feint.tasks import get_task
 
 ALL_PAIRS_UP_TO = 8
 """With more models, each is compared with the first only."""
 
 
-def _grouped(jobs: Iterable[Job], key: Callable[[Job], Hashable]) -> list[list[Job]]:
-    groups = defaultdict(list)
-    for job in jobs:
-        groups[key(job)].append(job)
-    return list(groups.values())
+def aggregate(manifest: RunManifest, store: Store) -> tuple[Summary, list["StudyResults"]]:
+    studies = [StudyResults(jobs, store) for jobs in grouped(manifest.jobs, lambda job: job.study).values()]
+    summary = Summary(
+        complete=all(study.complete for study in studies),
+        results=[result for study in studies for result in study.of_role("direct", "transfer")],
+        worst_case=[result for study in studies for result in study.worst_cases()],
+        context=[result for study in studies for result in study.of_role("unaware", "undefended")],
+        comparisons=[comparison for study in studies for comparison in study.comparisons()],
+        measures={
+            name: metric
+            for study in studies
+            for name, metric in study.task.metrics.items()
+            if any(name in each.result.metrics for each in study.finished.values())
+        },
+        **manifest.model_dump(include={"title", "command", "seed", "environment", "gates"}),
+    )
+    return summary, studies
 
 
-class Results:
+class StudyResults:
     """The results of one study's jobs, as far as they have been done."""
 
-    def __init__(self, shop: Worker, jobs: Sequence[Job], store: Store) -> None:
-        self.shop, self.task, self.store = shop, shop.task, store
-        self._smaller: dict[str, list[Job]] = {}
-        if self.task.nested_budgets:
-            own = (job for job in jobs if job.role != "transfer")
-            for group in _grouped(
-                own, lambda j: (j.victim.label, j.role, j.data, j.attack.label, j.threat.norm)
-            ):
-                self._smaller |= {
-                    job.key: [j for j in group if j.threat.eps < job.threat.eps] for job in group
-                }
+    def __init__(self, jobs: Sequence[JobSpec], store: Store) -> None:
+        self.task, self.store = get_task(jobs[0].task), store
+        self.sign = 1 if next(iter(self.task.metrics.values())).better == "higher" else -1
+        self._same_attack = grouped(jobs, self._attack_on_victim)
         self.finished: dict[str, Finished] = {}
+        self.complete = True
         for job in jobs:
-            totals, records = store.totals(job.key), self.records(job)
+            totals, records = store.totals(job.id), self.records(job)
+            self.complete &= bool(totals.inconclusive) or len(records) >= job.count
             if records or totals.inconclusive:
-                result = self._result(job, records, totals.warnings, totals.inconclusive)
-                result.cost, result.precision = totals.spent, totals.precision
-                self.finished[job.key] = Finished(result, partial(self.records, job), totals.strips)
-        self.jobs = [job for job in jobs if job.key in self.finished]
+                result = self._result(job, records, totals)
+                self.finished[job.id] = Finished(result, partial(self.records, job), totals.strips)
+        self.jobs = [job for job in jobs if job.id in self.finished]
 
-    def records(self, job: Job) -> list[Record]:
-        return self._worst(self.store.records(each.key) for each in [job, *self._smaller.get(job.key, [])])
+    @staticmethod
+    def _attack_on_victim(job: JobSpec) -> object:
+        return job.key.model_copy(update={"threat": None})
+
+    def records(self, job: JobSpec) -> list[Record]:
+        nested = self.task.nested_budgets and job.role != "transfer"
+        smaller = [
+            self._decided(other)
+            for other in self._same_attack[self._attack_on_victim(job)]
+            if nested and other is not job and job.key.threat.contains(other.key.threat)
+        ]
+        return self._worst([self.store.records(job.id), *smaller])
+
+    def _decided(self, job: JobSpec) -> Iterator[Record]:
+        """A job's records that hold a verdict on the model's own clean inputs."""
+        records = self.store.records(job.id)
+        return (record for record in records if "unknown" not in record and "other_input" not in record)
 
     def _worst(self, alternatives: Iterable[Iterable[Record]]) -> list[Record]:
         """For each example of the first set of records, its worst record in any set."""
-        sign = 1 if next(iter(self.task.metrics.values())).better == "higher" else -1
 
-        def merit(record: Record) -> float:
-            return np.inf if (score := self.task.score(record)) is None else sign * score
+        def merit(record: Record) -> tuple[float, bool]:  # a failure that was seen outranks an assumed one
+            score = self.task.score(record)
+            return np.inf if score is None else self.sign * score, "unknown" in record
 
         sets = iter(alternatives)
         worst = {record["example"]: record for record in next(sets)}
@@ -66,95 +91,114 @@ class Results:
                 worst[record["example"]] = record
         return list(worst.values())
 
-    def _result(
-        self, job: Job, records: Sequence[Record], warnings: list[str], inconclusive: str | None
-    ) -> Result:
-        metrics = self.task.summarise(records) if records else {}
-        inconclusive = (
-            inconclusive
-            or self.task.inconclusive(records)
-            or (None if metrics else "no example could be scored")
-        )
-        headline = (
-            self.task.transfer_metric
-            if job.role == "transfer" and self.task.transfer_metric in metrics
-            else next(iter(metrics), None)
-        )
+    def _result(self, job: JobSpec, records: Sequence[Record], totals: Totals) -> Result:
+        key, scored = job.key, [record for record in records if "left_out" not in record]
+        metrics = self.task.summarise(scored) if scored else {}
+        left_out = grouped((record for record in records if "left_out" in record), lambda r: r["left_out"])
+        unknown = [record["unknown"] for record in scored if "unknown" in record]
+        why = unknown_summary(unknown, len(scored), self.task.unit)
+        inconclusive = totals.inconclusive or (why if too_many(len(unknown), len(scored)) else None)
+        if not (inconclusive or metrics):
+            inconclusive = f"all {self.task.unit} were left out: {'; '.join(left_out)}"
         warnings = [
-            *self.shop.data(job.victim.model, job.data).notes,
-            *warnings,
-            *(self.task.caveats(records) if records else ()),
+            *job.notes,
+            *totals.warnings,
+            *(
+                f"{len(some)} of {len(records)} {self.task.unit} were left out: {r}."
+                for r, some in left_out.items()
+            ),
+            *(self.task.caveats(scored) if scored else ()),
         ]
+        transfers = job.role == "transfer" and self.task.transfer_metric in metrics
+        headline = self.task.transfer_metric if transfers else next(iter(metrics), None)
         if inconclusive:
             metrics = {name: value for name, value in metrics.items() if name.startswith("clean_")}
-            advice = (
-                "; `auto` works round this"
-                if "gradient" in inconclusive and job.attack.name != "auto"
-                else ""
-            )
+            advice = "; try `auto`" if "gradient" in inconclusive and key.attack.name != "auto" else ""
             warnings.append(f"Inconclusive: {inconclusive}{advice}.")
+        elif unknown:
+            warnings.append(f"{why}; they are not counted as robust.")
+        used = least_access(record.get("access") for record in scored)
+        caps = [record.get("cap") for record in scored]
+        cap = key.threat.cap or (max(filter(None, caps)) if caps and all(caps) else None)
+        if any(caps) and not key.threat.cap:
+            warnings.append(f"{job.attack} capped each value's change; `cap=1` searches the whole budget.")
         return Result(
             task=self.task.name,
-            model=job.victim.model,
-            data=job.data,
-            defence=job.victim.defence and job.victim.defence.label,
-            attack=job.attack_label,
-            norm=job.threat.norm,
-            eps=job.threat.eps,
+            model=key.model,
+            data=key.data,
+            defence=job.defence,
+            attack=job.attack,
+            norm=key.threat.norm,
+            eps=key.threat.eps,
             n=len(records),
             metrics=metrics,
+            cost=totals.cost,
             warnings=list(dict.fromkeys(warnings)),
             headline=None if inconclusive else headline,
             inconclusive=inconclusive,
-            source=job.source.model if job.role == "transfer" else None,
+            source=key.source if job.role == "transfer" else None,
             role=job.role,
-            quantize=job.threat.quantize,
-            settings=job.attack.model_dump(mode="json", exclude={"eps", "norm"}),
+            quantize=key.threat.quantize,
+            cap=cap,
+            access="transfer" if job.role == "transfer" else used or job.access,
+            black_box=used in BLACK_BOX,
+            unknown=len(unknown),
+            relative=not job.labelled or bool(headline and self.task.metrics[headline].relative),
+            settings=job.settings | ({"cap": cap} if "cap" in job.settings else {}),
+            precision=totals.precision,
         )
 
     def of_role(self, *roles: str) -> list[Result]:
-        return [self.finished[job.key].result for job in self.jobs if job.role in roles]
+        return [self.finished[job.id].result for job in self.jobs if job.role in roles]
 
     def worst_cases(self) -> Iterator[Result]:
-        # An attacker who knows of a defence can still ignore it, so the unaware attack counts too.
-        attacked = (
-            job for job in self.jobs if job.role in ("direct", "unaware") and job.attack.name != "none"
-        )
-        for group in _grouped(
-            attacked, lambda j: (j.victim.label, j.data, j.threat.norm, j.threat.eps, j.attack.goal)
-        ):
-            results = {job.key: self.finished[job.key].result for job in group}
-            direct = [results[job.key] for job in group if job.role == "direct"]
-            sound = [job for job in group if not results[job.key].inconclusive]
-            failed = [result for result in direct if result.inconclusive]
-            if not direct:
-                continue
-            if failed and not any(job.role == "direct" and job.attack.name == "auto" for job in sound):
-                worst = failed[0].model_copy()  # what the others left standing proves nothing
-            elif len(group) == 1:
-                worst = direct[0].model_copy()
-            else:
-                worst = self._result(sound[0], self._worst(map(self.records, sound)), [], None)
-                worst.cost, worst.settings = sum((result.cost for result in direct), Cost()), {}
-            worst.role, worst.attack = "worst", " + ".join(result.attack for result in direct)
-            yield worst
+        """Each example's worst case over everything that was verified inside each threat."""
+        attacked = (job for job in self.jobs if job.attacks)
+        for jobs in grouped(
+            attacked, lambda j: (j.key.model, j.key.defence, j.key.data, *j.goal.items())
+        ).values():
+            direct = (job for job in jobs if job.role == "direct")
+            for threat, own in grouped(direct, lambda job: job.key.threat).items():
+                yield self._worst_case(own, [job for job in jobs if threat.contains(job.key.threat)])
+
+    def _worst_case(self, own: list[JobSpec], inside: list[JobSpec]) -> Result:
+        results = [self.finished[job.id].result for job in own]
+        sound = [job for job, result in zip(own, results, strict=True) if not result.inconclusive]
+        failed = [result for result in results if result.inconclusive]
+        if failed and not any(job.key.attack.name == "auto" for job in sound):
+            worst = failed[0].model_copy()  # what the others left standing proves nothing
+        else:
+            first = self.records(sound[0])
+            sets = [self.store.records(job.id) if job in sound else self._decided(job) for job in inside]
+            pooled = self._worst([first, *sets, map(self.task.unattacked, first)])
+            alone = self.finished[sound[0].id].result
+            worst = alone.model_copy() if pooled == first else self._result(sound[0], pooled, Totals())
+            self._no_better_than_its_parts(worst, [self.finished[job.id].result for job in sound])
+        worst.role, worst.attack = "worst", " + ".join(result.attack for result in results)
+        worst.cost = sum((result.cost for result in results), Cost())
+        worst.settings = results[0].settings if len(results) == 1 else {}
+        worst.black_box = any(result.black_box for result in results)
+        worst.access = least_access([result.access for result in results], most=not worst.black_box)
+        return worst
+
+    def _no_better_than_its_parts(self, worst: Result, parts: Sequence[Result]) -> None:
+        """A figure that pools frames, such as EAO, need not fall when each example's own figure does."""
+        if (name := worst.headline) is None:
+            return
+        rivals = [part.metrics.get(name) for part in parts if part.n == worst.n]
+        rivals.append(worst.metrics.get(self.task.metrics[name].clean or ""))
+        figures = [worst.metrics[name], *filter(None, rivals)]
+        worst.metrics = worst.metrics | {name: min(figures, key=lambda figure: self.sign * figure.value)}
+
+    def _scored(self) -> Iterator[JobSpec]:
+        return (job for job in self.jobs if job.role == "direct" and self.finished[job.id].result.headline)
 
     def comparisons(self) -> Iterator[Comparison]:
-        direct = (job for job in self.jobs if job.role == "direct" and self.finished[job.key].result.headline)
-        for group in _grouped(
-            direct,
-            lambda j: (
-                j.data,
-                j.victim.defence and j.victim.defence.label,
-                j.attack.label,
-                j.threat.norm,
-                j.threat.eps,
-            ),
-        ):
+        for group in grouped(self._scored(), lambda job: job.key.model_copy(update={"model": ""})).values():
             if len(group) < 2:
                 continue
             scores = {
-                job.key: {r["example"]: s for r in self.records(job) if (s := self.task.score(r)) is not None}
+                job.id: {r["example"]: s for r in self.records(job) if (s := self.task.score(r)) is not None}
                 for job in group
             }
             pairs = (
@@ -163,24 +207,23 @@ class Results:
                 else ((group[0], job) for job in group[1:])
             )
             for first, second in pairs:
-                ours, theirs = scores[first.key], scores[second.key]
+                ours, theirs = scores[first.id], scores[second.id]
                 differences = np.array(
                     [score - theirs[example] for example, score in ours.items() if example in theirs]
                 )
                 if len(differences):
-                    result = self.finished[first.key].result
+                    result = self.finished[first.id].result
                     yield Comparison(
                         **result.model_dump(include={"data", "defence", "attack", "norm", "eps"}),
                         metric=result.headline,
-                        first=first.victim.model,
-                        second=second.victim.model,
+                        first=first.key.model,
+                        second=second.key.model,
                         difference=bootstrap(differences),
                         p_value=sign_test(int((differences > 0).sum()), int((differences < 0).sum())),
                     )
 
     def figures(self) -> Iterator[Figure]:
-        direct = (job for job in self.jobs if job.role == "direct" and self.finished[job.key].result.headline)
-        for group in _grouped(direct, lambda job: (job.victim.label, job.data)):
-            for figure in self.task.figures([self.finished[job.key] for job in group]):
-                figure.section = figure.section or f"{group[0].victim.label} on {group[0].data}"
+        for group in grouped(self._scored(), lambda j: (j.key.model, j.key.defence, j.key.data)).values():
+            for figure in self.task.figures([self.finished[job.id] for job in group]):
+                figure.section = figure.section or f"{group[0].victim} on {group[0].key.data}"
                 yield figure

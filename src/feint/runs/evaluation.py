@@ -9,17 +9,24 @@ from tabulate import tabulate
 from feint import report
 from feint.core.errors import import_extra
 from feint.core.stats import Estimate
-from feint.core.summary import Cost, Result, Summary
-from feint.runs.gate import worst_result
-from feint.runs.outputs import REPORT_FILE
+from feint.core.summary import REPORT_FILE, Cost, Result, Summary
+from feint.runs.gate import check_gates, worst_result
 
 
 @dataclass(repr=False)
 class Evaluation:
     summary: Summary
     folder: Path | None
-    failures: list[str]
-    """Missed gates and inconclusive results; empty when the run passes."""
+
+    @property
+    def failures(self) -> list[str]:
+        """Missed gates and inconclusive results; empty when the run passes."""
+        return check_gates(self.summary)[0]
+
+    @property
+    def passed(self) -> list[str]:
+        """For each gate that passed, what was compared."""
+        return check_gates(self.summary)[1]
 
     @property
     def results(self) -> list[Result]:

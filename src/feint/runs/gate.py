@@ -1,21 +1,58 @@
-"""``--fail-under`` and ``--fail-over``."""
+"""``--require``, ``--fail-under`` and ``--fail-over``. A gate passes only on evidence."""
 
-from feint.core.errors import InputError
-from feint.core.summary import Result, Summary
+import operator
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from feint.core.errors import InputError, unknown
+from feint.core.parts import parse_number
+from feint.core.summary import Metric, Result, Summary
 from feint.core.task import Task
+from feint.report.reading import attack_and_budget, attacked, subject
 from feint.runs.study import Study
 
+HEADLINE = "headline"
+_SIGNS = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt}
 
-def check_gate(study: Study, task: Task) -> None:
-    """Refuse, before the run, a gate that points the wrong way or can never be met."""
-    metric = next(iter(task.metrics.values()))
-    right, wrong = ("under", "over") if metric.better == "higher" else ("over", "under")
+
+@dataclass(frozen=True)
+class Gate:
+    metric: str
+    sign: str
+    bound: float
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if match := re.fullmatch(r"\s*(\w+)\s*([<>]=?)\s*([^\s%]+)\s*(%?)\s*", text):
+            try:
+                return cls(match[1].lower(), match[2], parse_number(match[3]) / (100 if match[4] else 1))
+            except ValueError as error:
+                raise InputError(f"--require '{text}': {error}") from error
+        raise InputError(f"--require '{text}' must be a metric, >= or <=, and a number, in quotes")
+
+    def __str__(self) -> str:
+        return f"{self.metric}{self.sign}{self.bound!r}"
+
+
+def gates_of(study: Study, task: Task) -> list[str]:
+    """The study's gates. One that points the wrong way or can never be met is refused before the run."""
+    headline = next(iter(task.metrics.values()))
+    right, wrong = ("under", "over") if headline.better == "higher" else ("over", "under")
     if getattr(study, f"fail_{wrong}") is not None:
         raise InputError(
-            f"in {task.name}, a {metric.better} headline is better; use --fail-{right}, not --fail-{wrong}"
+            f"in {task.name}, a {headline.better} headline is better; use --fail-{right}, not --fail-{wrong}"
         )
-    if study.fail_under is not None and study.fail_under > 1:
-        raise InputError(f"--fail-under takes a fraction; did you mean {study.fail_under / 100:g}?")
+    gates = list(map(Gate.parse, study.require))
+    if (bound := getattr(study, f"fail_{right}")) is not None:
+        gates.append(Gate(HEADLINE, ">=" if right == "under" else "<=", bound))
+    for gate in gates:
+        if (metric := {**task.metrics, HEADLINE: headline}.get(gate.metric)) is None:
+            raise unknown("metric", gate.metric, task.metrics)
+        if metric.unit in ("percent", "score") and gate.bound > 1 and not metric.relative:
+            raise InputError(f"a gate on {gate.metric} takes a fraction; did you mean {gate.bound / 100:g}?")
+    return list(map(str, gates))
 
 
 def worst_result(summary: Summary) -> Result:
@@ -31,19 +68,66 @@ def worst_result(summary: Summary) -> Result:
     return min(summary.worst_case or summary.results, key=merit)
 
 
-def failures(study: Study, summary: Summary) -> list[str]:
-    """Why the run does not pass, if it does not."""
-    reasons = [
-        f"{r.attack} on {r.model} is inconclusive: {r.inconclusive}"
-        for r in summary.results
-        if r.inconclusive
+def check_gates(summary: Summary) -> tuple[list[str], list[str]]:
+    """Why the run does not pass, and what each gate that passed has compared."""
+    failures = [
+        *([] if summary.complete else ["the run is partial; the same command finishes it"]),
+        *summary.doubts,
+        *(f"{r.attack} on {r.model} is inconclusive: {r.inconclusive}" for r in _inconclusive(summary)),
     ]
-    worst = worst_result(summary)
-    if worst.headline is not None:
-        metric, value = summary.measures[worst.headline], worst.metrics[worst.headline].value
-        found = f"{metric.label} of {worst.model} is {metric.show(value)}"
-        if study.fail_under is not None and value < study.fail_under:
-            reasons.append(f"{found}, under the gate of {metric.show(study.fail_under)}")
-        if study.fail_over is not None and value > study.fail_over:
-            reasons.append(f"{found}, over the gate of {metric.show(study.fail_over)}")
-    return reasons
+    passed = []
+    for gate in map(Gate.parse, summary.gates):
+        holds, line = _check(gate, summary)
+        if not holds:
+            failures.append(line)
+        elif summary.complete and not summary.doubts:
+            passed.append(line)
+    return failures, passed
+
+
+def _inconclusive(summary: Summary) -> list[Result]:
+    return [r for r in summary.results if r.inconclusive] or [r for r in summary.worst_case if r.inconclusive]
+
+
+def _covered(gate: Gate, summary: Summary) -> Iterator[tuple[Result, str]]:
+    """The results that a gate is about, each with its metric's name."""
+    if gate.metric == HEADLINE:
+        yield from ((result, result.headline or "") for result in summary.worst_case or summary.results)
+        return
+    about_attack = not gate.metric.startswith("clean_")
+    own = [r for r in (*summary.worst_case, *summary.results) if attacked(r) or not about_attack]
+    direct = [r for r in own if r.source is None and (gate.metric in r.metrics or r.inconclusive)]
+    chosen = direct or [result for result in own if gate.metric in result.metrics]
+    yield from ((result, gate.metric) for result in chosen if about_attack or gate.metric in result.metrics)
+
+
+def _check(gate: Gate, summary: Summary) -> tuple[bool, str]:
+    covered = list(_covered(gate, summary))
+    figures = [(result, name) for result, name in covered if name in result.metrics]
+    undecided = f"the gate {gate.metric} {gate.sign} {gate.bound:g} is inconclusive"
+    if not figures:
+        return False, f"{undecided}: no result has that figure"
+    result, name = (min if ">" in gate.sign else max)(
+        figures, key=lambda each: each[0].metrics[each[1]].value
+    )
+    metric, figure = summary.measures.get(name) or Metric(label=name, better="higher"), result.metrics[name]
+    clean = name.startswith("clean_")
+    where = f"on {result.data} (n = {figure.n:,})" + (
+        "" if clean else f", under {attack_and_budget(result)},"
+    )
+    found = f"{metric.label} of {subject(result)} {where} is {metric.show(figure.value)}"
+    if not _SIGNS[gate.sign](figure.value, gate.bound):
+        return (
+            False,
+            f"{found}, {'under' if '>' in gate.sign else 'over'} the gate of {metric.show(gate.bound)}",
+        )
+    if len(figures) < len(covered):
+        return False, f"{undecided}: some results have no figure"
+    if metric.relative and not attacked(result):
+        return False, f"{undecided}: without an attack there is no change to measure"
+    if not clean and (weak := next((each for each, _ in figures if each.black_box), None)):
+        return False, (
+            f"{undecided}: {weak.attack} got no gradient from {subject(weak)} and ran a black-box search, "
+            "which overstates robustness. To gate on that threat, name a black-box attack"
+        )
+    return True, f"{found}, which meets the gate of {gate.sign} {metric.show(gate.bound)}"

@@ -1,21 +1,25 @@
 """A study spelled out as jobs, one for each result."""
 
 import itertools
+import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal
+from functools import partial
+from typing import Any
 
 import xxhash
 
+from feint.core.attacks.base import Attack
 from feint.core.errors import InputError, unknown
-from feint.core.io.files import safe_name
-from feint.core.parts import Choice
-from feint.core.summary import show_budget
-from feint.core.task import Attack, Defence, Task
-from feint.core.threats.base import Threat
+from feint.core.grouping import grouped
+from feint.core.keys import PartKey
+from feint.core.parts import Choice, Part
+from feint.core.summary import Role
+from feint.core.task import Defence, Task
+from feint.core.threats import Threat
+from feint.runs.manifest import JobKey, JobSpec
 from feint.runs.study import Study
 from feint.tasks import defences_of
 
@@ -24,51 +28,41 @@ MAX_JOBS = 10_000
 
 @dataclass(frozen=True)
 class Victim:
-    """A model, by its label, with its defence."""
+    """A model, by its name in the study, with its defence."""
 
     model: str
     defence: Defence | None = None
+    namesake: int = 0
 
     @property
-    def label(self) -> str:
-        return f"{self.model} + {self.defence.label}" if self.defence else self.model
+    def key(self) -> tuple[str, PartKey | None]:
+        return self.model, self.defence.key.model_copy(
+            update={"namesake": self.namesake}
+        ) if self.defence else None
 
 
 @dataclass(frozen=True)
 class Job:
-    study: int
-    """Its position among the studies that share a run."""
-    role: Literal["direct", "transfer", "unaware", "undefended"]
+    spec: JobSpec
     victim: Victim
     source: Victim
     """What the attack is run on."""
-    data: str
     attack: Attack
-    attack_label: str
-    """As the user typed it; `attack` may be its variant for transfer."""
+    """The attack that the spec names, or its variant for transfer."""
     threat: Threat
     limit: int | None
 
-    @cached_property
-    def description(self) -> str:
-        budget = f" at {show_budget(self.threat.norm, self.threat.eps)}" if self.attack.name != "none" else ""
-        origin = f" from {self.source.label}" if self.source != self.victim else ""
-        return f"{self.attack.label}{budget}{origin} on {self.victim.label}, {self.data}"
-
-    @cached_property
-    def key(self) -> str:
-        options = [
-            part and part.model_dump_json(exclude_defaults=True, exclude={"eps", "norm"})
-            for part in (self.attack, self.victim.defence)
-        ]
-        return xxhash.xxh3_64_hexdigest(repr((self.description, self.threat.eps, options)).encode())
+    @property
+    def data(self) -> str:
+        return self.spec.key.data
 
     @property
-    def folder_name(self) -> str:
-        words = f"{self.victim.label} {self.attack_label} {self.threat.eps:.3g}"
-        return safe_name(
-            f"{''.join(c if c.isalnum() or c in '._' else '-' for c in words)[-80:]}-{self.key[:6]}"
-        )
+    def subject(self) -> str:
+        return f"{self.data} on {self.source.model}"
+
+    @property
+    def saves_images(self) -> bool:
+        return self.spec.role == "direct" and self.spec.attacks
 
 
 def sweep(choices: Sequence[Choice]) -> Iterator[Choice]:
@@ -135,38 +129,75 @@ def attacks_of(study: Study, task: Task) -> list[tuple[Attack, Threat]]:
     ]
 
 
+def _namesakes(parts: Iterable[Part | None]) -> dict[type, int]:
+    """A number for each class among those of its name. A built-in one comes first."""
+    kinds = {type(part): part for part in parts if part}.values()
+    groups = grouped(sorted(kinds, key=lambda part: not part.built_in), lambda part: part.name).values()
+    return {type(part): number for group in groups for number, part in enumerate(group)}
+
+
 def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
     attacks = attacks_of(study, task)
     defences = [
         None if str(choice).lower() == "none" else defences_of(task).create(_located(choice, study))
         for choice in sweep(study.defences or ["none"])
     ]
+    numbers = _namesakes(attack for attack, _ in attacks) | _namesakes(defences)
     models = [model.label for model in study.models]
     sources = study.transfer if isinstance(study.transfer, list) else models * study.transfer
     attack_limit = min(filter(None, (study.limit, study.attack_limit)), default=None)
     transfer_limit = min(filter(None, (attack_limit, study.transfer_limit)), default=None)
 
+    def planned(
+        data: str,
+        attack: Attack,
+        threat: Threat,
+        role: Role,
+        victim: Victim,
+        source: Victim,
+        limit: int | None,
+    ) -> Job:
+        run = attack if role == "direct" or attack.name == "none" else attack.for_transfer()
+        key = JobKey(
+            model=victim.model,
+            defence=victim.key[1],
+            data=data,
+            attack=run.key.model_copy(update={"namesake": numbers[type(run)]}),
+            threat=threat.key,
+            source=None if source is victim else source.model,
+        )
+        spec = JobSpec(
+            id=xxhash.xxh3_64_hexdigest(json.dumps(key.model_dump(), sort_keys=True).encode()),
+            key=key,
+            role=role,
+            task=task.name,
+            study=index,
+            attack=attack.label + key.attack.suffix,
+            defence=victim.defence.label + key.defence.suffix if victim.defence and key.defence else None,
+            settings=run.settings,
+            goal=run.goal,
+            access=run.access,
+        )
+        return Job(spec, victim, source, run, threat, limit)
+
     jobs = []
     for model, data, defence, (attack, threat) in itertools.product(models, study.data, defences, attacks):
-        victim, bare, clean = Victim(model, defence), Victim(model), attack.name == "none"
+        victim, bare = Victim(model, defence, numbers.get(type(defence), 0)), Victim(model)
+        job, clean = partial(planned, data.label, attack, threat), attack.name == "none"
         limit = study.limit if clean else attack_limit
-        travelling = attack if clean else attack.for_transfer()
-        planned: list[tuple[Any, ...]] = [
-            ("direct", victim, victim, travelling if sources else attack, limit)
-        ]
+        jobs.append(job("direct", victim, victim, limit))
         if defence and None not in defences:
-            planned.append(("undefended", bare, bare, travelling, limit))
-        if defence and not clean:
-            planned.append(("unaware", victim, bare, travelling, limit))
-        if not clean:
-            planned += [
-                ("transfer", victim, Victim(other), travelling, transfer_limit)
-                for other in sources
-                if other != model
-            ]
+            jobs.append(job("undefended", bare, bare, limit))
+        if clean:
+            continue
+        if defence:
+            jobs.append(job("unaware", victim, bare, limit))
+        elif model in sources and len(models) > 1:
+            jobs.append(job("source", bare, bare, transfer_limit))
         jobs += [
-            Job(index, role, to, on, data.label, run, attack.label, threat, n)
-            for role, to, on, run, n in planned
+            job("transfer", victim, Victim(other), transfer_limit) for other in sources if other != model
         ]
-    unique = {job.key: job for job in jobs}
-    return sorted(unique.values(), key=lambda job: job.role == "transfer")
+    # Where two roles need the same work, the one that is shown keeps it.
+    unique = grouped(jobs, lambda job: job.spec.key).values()
+    kept = [min(same, key=lambda job: job.spec.role != "direct") for same in unique]
+    return sorted(kept, key=lambda job: job.spec.role == "transfer")

@@ -5,9 +5,10 @@ import os
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
@@ -15,9 +16,9 @@ import torch
 
 from feint.core.errors import InputError, import_extra
 from feint.core.plugins import loaded_modules
-from feint.runs.store import Part
+from feint.runs.store import ShardResult
 from feint.runs.study import Study
-from feint.runs.worker import Unit, Worker, open_workers
+from feint.runs.worker import Worker, WorkItem, open_workers
 
 ATTEMPTS = 3
 CORES_PER_WORKER = 4
@@ -30,12 +31,10 @@ class _Actor:
         os.chdir(cwd)
         sys.path.extend(path for path in paths if path not in sys.path)
         torch.set_num_threads(threads)
-        self.shops = open_workers(studies, out, ExitStack())
+        self.workers = open_workers(studies, out, ExitStack())
 
-    def run(self, unit: Unit, precisions: dict[str, str]) -> list[Part]:
-        shop = self.shops[unit.jobs[0].study]
-        shop.precisions = precisions
-        return list(shop.run(unit))
+    def run(self, item: WorkItem) -> list[ShardResult]:
+        return list(self.workers[item.jobs[0].spec.study].run(item))
 
 
 @contextmanager
@@ -59,10 +58,11 @@ def _connected(study: Study) -> Iterator[Any]:
     with ExitStack() as stack:
         ray = import_extra("ray", "ray") if study.ray else stack.enter_context(private_ray())
         if not ray.is_initialized():
+            local = {} if study.ray else {"include_dashboard": False}
             try:
-                ray.init(study.ray, **quiet) if study.ray else ray.init(
-                    "local", include_dashboard=False, **quiet
-                )
+                # Ray puts the folder that it starts in on every worker's import path.
+                with chdir(stack.enter_context(TemporaryDirectory())):
+                    ray.init(study.ray or "local", **local, **quiet)
             except (ConnectionError, ValueError) as error:
                 raise InputError(f"cannot reach a Ray cluster at {study.ray}: {error}") from error
             stack.callback(ray.shutdown)
@@ -80,59 +80,60 @@ def _shares(study: Study, resources: dict[str, float]) -> tuple[int, float, floa
     return count, share(cores), min(share(gpus), 1) if gpus else 0
 
 
-def run_on_ray(shops: Sequence[Worker], units: Iterator[Unit]) -> Iterator[Part]:
-    """Give each unit to the next free worker. A lost worker is replaced, and its unit is run again."""
-    if (first := next(units, None)) is None:
+def run_on_ray(workers: Sequence[Worker], items: Iterator[WorkItem]) -> Iterator[ShardResult]:
+    """Give each item to the next free worker. A lost worker is replaced, and its item is run again."""
+    if (first := next(items, None)) is None:
         return
-    with _connected(shops[0].study) as ray, ExitStack() as stack:
+    with _connected(workers[0].study) as ray, ExitStack() as stack:
         for module in loaded_modules():
             ray.cloudpickle.register_pickle_by_value(module)
-        count, cores, gpus = _shares(shops[0].study, ray.cluster_resources())
+        count, cores, gpus = _shares(workers[0].study, ray.cluster_resources())
         cores = min(cores, *(node["Resources"].get("CPU", cores) for node in ray.nodes() if node["Alive"]))
-        studies = ray.put([shop.study for shop in shops])
+        studies = ray.put([each.study for each in workers])
         worker_type = ray.remote(_Actor).options(num_cpus=cores, num_gpus=gpus)
 
-        def hire() -> Any:
-            worker = worker_type.remote(studies, shops[0].out, Path.cwd(), sys.path, max(int(cores), 1))
+        def start() -> Any:
+            worker = worker_type.remote(studies, workers[0].out, Path.cwd(), sys.path, max(int(cores), 1))
             stack.callback(ray.kill, worker)
             return worker
 
-        # A worker gets its first unit only once it is up, so none waits on one that has no place to run.
-        busy: dict[Any, tuple[Any, Unit | None, int]] = {}
+        # A worker gets its first item only once it is up, so none waits on one that has no place to run.
+        busy: dict[Any, tuple[Any, WorkItem | None, int]] = {}
         idle: list[Any] = []
         waiting = deque([(first, 0)])
 
         def await_ready(failures: int) -> None:
-            worker = hire()
+            worker = start()
             busy[worker.__ray_ready__.remote()] = worker, None, failures
 
         for _ in range(count):
             await_ready(0)
         while True:
-            waiting.extend((unit, 0) for unit in islice(units, max(len(idle) + 1 - len(waiting), 0)))
+            waiting.extend((item, 0) for item in islice(items, max(len(idle) + 1 - len(waiting), 0)))
             while waiting and idle:
                 (given, failures), worker = waiting.popleft(), idle.pop()
-                busy[worker.run.remote(given, shops[given.jobs[0].study].precisions)] = (
+                busy[worker.run.remote(given)] = (
                     worker,
                     given,
                     failures,
                 )
-            if not waiting and not any(unit for _, unit, _ in busy.values()):
+            if not waiting and not any(item for _, item, _ in busy.values()):
                 return
             (finished,), _ = ray.wait(list(busy))
-            worker, unit, failures = busy.pop(finished)
+            worker, item, failures = busy.pop(finished)
             try:
                 parts = ray.get(finished)
             except ray.exceptions.RayTaskError as error:
+                error.cause.add_note(error.traceback_str)
                 raise error.cause from None
             except ray.exceptions.RayError as error:
                 if failures + 1 >= ATTEMPTS:
                     raise InputError(
                         f"a worker was lost {ATTEMPTS} times over; the last time: {error}"
                     ) from error
-                if unit:
-                    waiting.append((unit, failures + 1))
-                await_ready(0 if unit else failures + 1)
+                if item:
+                    waiting.append((item, failures + 1))
+                await_ready(0 if item else failures + 1)
                 continue
             idle.append(worker)
-            yield from parts if unit else ()
+            yield from parts if item else ()

@@ -1,9 +1,12 @@
 """Running studies from start to finish, or from where they stopped."""
 
+import platform
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+from importlib.metadata import version
 from pathlib import Path
 
+import torch
 from rich.console import Console
 from rich.progress import (
     BarColumn,
@@ -18,17 +21,21 @@ from feint import tasks, training
 from feint.core.errors import InputError
 from feint.core.io.files import safe_name
 from feint.core.io.folder import claim
-from feint.core.summary import Summary
+from feint.core.summary import REPORT_FILE, STORE_FILE, SUMMARY_FILE, Summary
+from feint.core.text import printable
 from feint.core.training import Recipe
-from feint.runs.aggregate import Results
-from feint.runs.gate import check_gate
-from feint.runs.manifest import describe, reconcile
-from feint.runs.outputs import summarise, write_outputs
+from feint.report import write_report
+from feint.runs import format1
+from feint.runs.aggregate import aggregate
+from feint.runs.gate import gates_of
+from feint.runs.manifest import RunManifest, read_manifest
+from feint.runs.outputs import write_tables
 from feint.runs.plan import Job, attacks_of, check_size, list_jobs
-from feint.runs.schedule import pending
-from feint.runs.store import STORE_FILE, Part, Store
+from feint.runs.resuming import add_fingerprints, check_same_study
+from feint.runs.schedule import assign_examples, pending
+from feint.runs.store import ShardResult, Store
 from feint.runs.study import Study
-from feint.runs.worker import Unit, Worker, open_workers
+from feint.runs.worker import Worker, WorkItem, open_workers
 
 
 def run_studies(
@@ -48,32 +55,81 @@ def run_studies(
         store = stack.enter_context(closing(Store(out)))
         if out is not None:
             studies = [_trained(study, out, progress) for study in studies]
-        shops = open_workers(studies, out, stack)
-        jobs = [job for index, shop in enumerate(shops) for job in list_jobs(index, shop.study, shop.task)]
-        for shop in shops:
-            check_gate(shop.study, shop.task)
-        manifest = describe(shops, jobs, fingerprints=out is not None)
+        workers = open_workers(studies, out, stack)
+        manifest, jobs, samples = _planned(workers, command)
         if out is not None:
-            reconcile(manifest, out, store, shops, jobs)
-        units = pending(shops, jobs, manifest.cohort_sizes, store)
-
-        def conclude(complete: bool) -> Summary:
-            results = [
-                Results(shop, [j for j in jobs if j.study == index], store)
-                for index, shop in enumerate(shops)
-            ]
-            summary = summarise(results, complete, command)
-            if out is not None:
-                write_outputs(out, summary, results)
-            return summary
-
+            add_fingerprints(manifest, workers, jobs)
+            if not store.is_empty():
+                _resume(manifest, out, store, workers, jobs)
+            manifest.write(out)
+            for name in (SUMMARY_FILE, REPORT_FILE):  # a kill must not leave those of an earlier study
+                (out / name).unlink(missing_ok=True)
         try:
-            _work(shops, jobs, units, store, progress)
-        except (KeyboardInterrupt, InputError):
-            with suppress(OSError):  # the first error is the one to report
-                conclude(complete=False)
+            _work(
+                workers, jobs, pending(workers, jobs, samples, manifest.shard_sizes, store), store, progress
+            )
+        except BaseException:
+            with suppress(Exception):  # the first error is the one to report
+                _conclude(manifest, store, workers, out)
             raise
-        return conclude(complete=True)
+        return _conclude(manifest, store, workers, out)
+
+
+def _planned(workers: Sequence[Worker], command: str) -> tuple[RunManifest, list[Job], list[list[int]]]:
+    """The manifest, the jobs, and the positions that each job covers."""
+    study, device = workers[0].study, workers[0].device
+    environment = {
+        "feint": version("feint"),
+        "torch": torch.__version__,
+        "python": platform.python_version(),
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
+    }
+    gates = gates_of(study, workers[0].task)
+    manifest = RunManifest(
+        jobs=[], gates=gates, title=study.title, command=command, seed=study.seed, environment=environment
+    )
+    jobs, samples = [], []
+    for index, worker in enumerate(workers):
+        jobs += (own := list_jobs(index, worker.study, worker.task))
+        samples += assign_examples(worker, own)
+        for job in own:
+            data = worker.data(job.source.model, job.data)
+            manifest.examples[job.subject] = len(data.ids)
+            manifest.shard_sizes[job.subject] = worker.task.shard_size(data, worker.device)
+    manifest.jobs = [job.spec for job in jobs]
+    return manifest, jobs, samples
+
+
+def _resume(
+    now: RunManifest, out: Path, store: Store, workers: Sequence[Worker], jobs: Sequence[Job]
+) -> None:
+    """Take over the stored work, if it is this study's."""
+    earlier = stored = read_manifest(out)
+    if isinstance(earlier, dict):
+        earlier = format1.for_resuming(earlier, store, [worker.study for worker in workers], jobs)
+    ids = {job.key: job.id for job in earlier.jobs}
+    for job in now.jobs:
+        job.id = ids.get(job.key, job.id)
+    check_same_study(earlier, now, out, store, workers)
+    now.shard_sizes |= earlier.shard_sizes
+    if stored is not earlier:
+        format1.migrate(store, earlier.jobs)
+
+
+def _conclude(manifest: RunManifest, store: Store, workers: Sequence[Worker], out: Path | None) -> Summary:
+    summary, studies = aggregate(manifest, store)
+    if out is None:
+        return summary
+    for worker, study in zip(workers, studies, strict=True):
+        for job in (
+            job for job in study.jobs if job.role == "direct" and study.finished[job.id].result.headline
+        ):
+            study.task.export(study.records(job), out / "results" / job.folder_name)
+            if worker.study.save_images and job.attacks:
+                worker.data(job.key.model, job.key.data).finish_saving(out / "images" / job.folder_name)
+    write_tables(out, summary, studies)
+    write_report([out], out / REPORT_FILE)
+    return summary
 
 
 def _trained(study: Study, out: Path, progress: bool) -> Study:
@@ -105,22 +161,16 @@ def _trained(study: Study, out: Path, progress: bool) -> Study:
 
 
 def _work(
-    shops: Sequence[Worker], jobs: Sequence[Job], units: Sequence[Unit], store: Store, show: bool
+    workers: Sequence[Worker], jobs: Sequence[Job], items: Sequence[WorkItem], store: Store, show: bool
 ) -> None:
-    by_key = {job.key: job for job in jobs}
-    hopeless: set[str] = set()
+    specs = {job.spec.id: job.spec for job in jobs}
+    inconclusive: set[str] = set()
 
-    def note_precision(job: Job, precision: str | None) -> None:
-        if precision:
-            shops[job.study].precisions.setdefault(job.victim.label, precision)
+    def remaining() -> Iterator[WorkItem]:
+        for item in items:
+            if open_jobs := [job for job in item.jobs if job.spec.id not in inconclusive]:
+                yield WorkItem(open_jobs, item.positions, item.illustrate)
 
-    def remaining() -> Iterator[Unit]:
-        for unit in units:
-            if open_jobs := [job for job in unit.jobs if job.key not in hopeless]:
-                yield Unit(open_jobs, unit.positions, unit.illustrate)
-
-    for job in jobs:
-        note_precision(job, store.totals(job.key).precision)
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -128,32 +178,31 @@ def _work(
         TimeElapsedColumn(),
         TimeRemainingColumn(),
     )
-    with Progress(*columns, console=Console(stderr=True), disable=not (show and units)) as bar:
-        total, done = sum(len(unit.jobs) * len(unit.positions) for unit in units), 0
+    with Progress(*columns, console=Console(stderr=True), disable=not (show and items)) as bar:
+        total, done = sum(len(item.jobs) * len(item.positions) for item in items), 0
         line = bar.add_task("Attacking", total=total)
 
         def tick(examples: float) -> None:
             bar.update(line, completed=done + examples)
 
-        with closing(_parts(shops, remaining(), tick)) as parts:
+        with closing(_parts(workers, remaining(), tick)) as parts:
             for part in parts:
                 store.add(part)
-                note_precision(by_key[part.job], part.precision)
                 if part.inconclusive:
-                    hopeless.add(part.job)
+                    inconclusive.add(part.job)
                 done += len(part.examples)
-                bar.update(line, completed=done, description=by_key[part.job].description[:60])
+                bar.update(line, completed=done, description=printable(specs[part.job].description[:60]))
         bar.update(line, completed=total)
 
 
 def _parts(
-    shops: Sequence[Worker], units: Iterator[Unit], tick: Callable[[float], None]
-) -> Generator[Part, None, None]:
-    if shops[0].study.workers or shops[0].study.ray:
+    workers: Sequence[Worker], items: Iterator[WorkItem], tick: Callable[[float], None]
+) -> Generator[ShardResult, None, None]:
+    if workers[0].study.workers or workers[0].study.ray:
         from feint.runs.ray import run_on_ray
 
-        yield from run_on_ray(shops, units)
+        yield from run_on_ray(workers, items)
     else:
-        for unit in units:
-            count = len(unit.positions)
-            yield from shops[unit.jobs[0].study].run(unit, lambda share: tick(share * count))  # noqa: B023
+        for item in items:
+            count = len(item.positions)
+            yield from workers[item.jobs[0].spec.study].run(item, lambda share: tick(share * count))  # noqa: B023

@@ -1,57 +1,77 @@
-"""Which shards are still to do."""
+"""Which examples each job covers, and which shards are still to do."""
 
 import heapq
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 from feint import training
 from feint.core.errors import InputError
 from feint.core.randomness import derive_seed
-from feint.runs.manifest import subject
 from feint.runs.plan import Job
 from feint.runs.store import Store
-from feint.runs.worker import Unit, Worker
+from feint.runs.worker import Worker, WorkItem
 
 ILLUSTRATED_EXAMPLES = 4
 """Shards carry pictures until this many examples have come before them."""
 
 
-def sample(shop: Worker, job: Job) -> list[int]:
-    """The positions that a job covers. Samples of different sizes are nested."""
-    data = shop.data(job.source.model, job.data)
-    positions = set(range(len(data.ids)))
-    insisted = (shop.data_specs[job.data].split or "").lower().startswith("train")
-    for model in {job.source.model, job.victim.model}:
-        own = shop.data(model, job.data)
-        if (unseen := training.unseen(shop.specs[model], own)) is not None:
-            fate = "are scored as asked, which flatters it" if insisted else "were left out"
-            own.notes = [*own.notes, f"{len(own.ids) - len(unseen)} examples that trained {model} {fate}."]
-            positions = positions if insisted else positions & set(unseen)
-    if not positions:
-        raise InputError(
-            f"every example of {job.data} was used to train {job.victim.model}; give it other data"
+def assign_examples(worker: Worker, jobs: Sequence[Job]) -> list[list[int]]:
+    """The positions that each job covers, which its spec counts. Samples of different sizes are nested."""
+
+    @cache
+    def unseen(model: str, data: str) -> Sequence[int] | None:
+        return training.unseen(worker.specs[model], worker.data(model, data), worker.model(model))
+
+    @cache
+    def sample(source: str, victim: str, name: str, limit: int | None) -> tuple[list[int], list[str]]:
+        ids, notes = worker.data(source, name).ids, []
+        positions = set(range(len(ids)))
+        insisted = (worker.data_specs[name].split or "").lower().startswith("train")
+        for model in dict.fromkeys((source, victim)):
+            if (allowed := unseen(model, name)) is not None:
+                fate = "are scored as asked, which flatters it" if insisted else "were left out"
+                notes.append(f"{len(ids) - len(allowed)} examples that trained {model} {fate}.")
+                positions = positions if insisted else positions & set(allowed)
+        if not positions:
+            raise InputError(f"every example of {name} was used to train {victim}; give it other data")
+        if limit is not None:
+            positions = set(
+                heapq.nsmallest(limit, positions, lambda p: derive_seed(worker.study.seed, ids[p]))
+            )
+        return sorted(positions), notes
+
+    samples = []
+    for job in jobs:
+        positions, notes = sample(job.source.model, job.victim.model, job.data, job.limit)
+        data = worker.data(job.victim.model, job.data)
+        job.spec.count, job.spec.labelled, job.spec.notes = (
+            len(positions),
+            data.labelled,
+            [*data.notes, *notes],
         )
-    if job.limit is None:
-        return sorted(positions)
-    return sorted(
-        heapq.nsmallest(job.limit, positions, key=lambda p: derive_seed(shop.study.seed, data.ids[p]))
-    )
+        samples.append(positions)
+    return samples
 
 
 def pending(
-    shops: Sequence[Worker], jobs: Sequence[Job], cohort_sizes: Mapping[str, int], store: Store
-) -> list[Unit]:
-    samples: dict[object, list[int]] = {}
-    units: defaultdict[tuple[str, tuple[int, ...], bool], list[Job]] = defaultdict(list)
-    for job in jobs:
-        if store.totals(job.key).inconclusive:
+    workers: Sequence[Worker],
+    jobs: Sequence[Job],
+    samples: Sequence[list[int]],
+    shard_sizes: Mapping[str, int],
+    store: Store,
+) -> list[WorkItem]:
+    items: defaultdict[tuple[object, tuple[int, ...], bool], list[Job]] = defaultdict(list)
+    for job, sample in zip(jobs, samples, strict=True):
+        if store.totals(job.spec.id).inconclusive:
             continue
-        shop, size = shops[job.study], cohort_sizes[subject(job)]
-        if (key := (subject(job), job.victim.model, job.limit)) not in samples:
-            samples[key] = sample(shop, job)
-        ids = shop.data(job.source.model, job.data).ids
-        done = {example for examples, _ in store.shards(job.key) for example in examples}
-        for start in range(0, len(samples[key]), size):
-            if left := tuple(p for p in samples[key][start : start + size] if ids[p] not in done):
-                units[subject(job), left, start < ILLUSTRATED_EXAMPLES].append(job)
-    return [Unit(group, list(positions), illustrate) for (_, positions, illustrate), group in units.items()]
+        ids, size = workers[job.spec.study].data(job.source.model, job.data).ids, shard_sizes[job.subject]
+        done = {example for examples, _ in store.shards(job.spec.id) for example in examples}
+        for start in range(0, len(sample), size):
+            if left := tuple(p for p in sample[start : start + size] if ids[p] not in done):
+                items[
+                    (job.spec.study, job.source.model, job.data), left, start < ILLUSTRATED_EXAMPLES
+                ].append(job)
+    return [
+        WorkItem(group, list(positions), illustrate) for (_, positions, illustrate), group in items.items()
+    ]

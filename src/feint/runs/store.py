@@ -2,15 +2,15 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 from feint.core.figures import Strip
-from feint.core.summary import Cost
+from feint.core.summary import STORE_FILE, Cost
 from feint.core.task import Record
-
-STORE_FILE = "records.sqlite"
 
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS records (
@@ -25,7 +25,7 @@ CREATE INDEX IF NOT EXISTS parts_by_job ON parts (job, first);
 
 
 @dataclass
-class Part:
+class ShardResult:
     """What one job did to one shard."""
 
     job: str
@@ -36,7 +36,7 @@ class Part:
     warnings: list[str]
     strips: list[Strip]
     inconclusive: str | None
-    spent: Cost
+    cost: Cost
     precision: str | None
 
 
@@ -44,7 +44,7 @@ class Part:
 class Totals:
     """A job's parts taken together."""
 
-    spent: Cost = field(default_factory=Cost)
+    cost: Cost = field(default_factory=Cost)
     warnings: list[str] = field(default_factory=list)
     strips: list[Strip] = field(default_factory=list)
     inconclusive: str | None = None
@@ -56,13 +56,21 @@ class Store:
         self._database = sqlite3.connect(folder / STORE_FILE if folder else "")  # "" is a temporary file
         self._database.executescript(_SCHEMA)
 
+    @classmethod
+    def copy_of(cls, folder: Path) -> Self:
+        """A temporary copy, which a run that is still going on does not disturb."""
+        store = cls(None)
+        with closing(sqlite3.connect(folder / STORE_FILE)) as original:
+            original.backup(store._database)
+        return store
+
     def close(self) -> None:
         self._database.close()
 
-    def add(self, part: Part) -> None:
+    def add(self, part: ShardResult) -> None:
         strips = [strip.model_dump() for strip in part.strips]
         texts = json.dumps(part.examples), part.digest, json.dumps(part.warnings), json.dumps(strips)
-        cost = part.spent.seconds, part.spent.forward, part.spent.backward
+        cost = part.cost.seconds, part.cost.forward, part.cost.backward
         rows = zip(part.examples, part.positions, part.records, strict=not part.inconclusive)
         with self._database:
             self._database.execute(
@@ -76,6 +84,21 @@ class Store:
                     for example, position, record in rows
                 ],
             )
+
+    def rewrite(self, job: str, change: Callable[[Record], Record], warning: str) -> None:
+        """Change each of a job's records, and give the job a warning."""
+        rows = [
+            (json.dumps(change(record)), job, json.dumps(record["example"])) for record in self.records(job)
+        ]
+        with self._database:
+            self._database.executemany("UPDATE records SET record = ? WHERE job = ? AND example = ?", rows)
+            update = "UPDATE parts SET warnings = json_insert(warnings, '$[#]', ?) WHERE job = ?"
+            self._database.execute(update, (warning, job))
+
+    def forget(self, job: str) -> None:
+        with self._database:
+            for table in ("records", "parts"):
+                self._database.execute(f"DELETE FROM {table} WHERE job = ?", (job,))
 
     def is_empty(self) -> bool:
         return not self._database.execute("SELECT 1 FROM parts LIMIT 1").fetchone()
@@ -92,7 +115,7 @@ class Store:
     def totals(self, job: str) -> Totals:
         totals = Totals()
         query = "SELECT warnings, strips, inconclusive, precision, seconds, forward, backward FROM parts"
-        for warnings, strips, reason, precision, *cost in self._database.execute(
+        for warnings, strips, reason, precision, *work in self._database.execute(
             f"{query} WHERE job = ? ORDER BY first", (job,)
         ):
             totals.warnings = list(dict.fromkeys(totals.warnings + json.loads(warnings)))
@@ -101,5 +124,5 @@ class Store:
                 totals.inconclusive or reason,
                 totals.precision or precision,
             )
-            totals.spent += Cost(seconds=cost[0], forward=cost[1], backward=cost[2])
+            totals.cost += Cost(seconds=work[0], forward=work[1], backward=work[2])
         return totals

@@ -12,7 +12,7 @@ from feint.core.errors import InputError
 from feint.core.io.files import read_text
 from feint.core.parts import Number, Settings
 from feint.core.specs import DataSpec, ModelSpec, listed
-from feint.core.threats.base import Norm
+from feint.core.threats import Norm
 
 
 class StudyModel(ModelSpec):
@@ -57,8 +57,9 @@ class Study(Settings):
     save_images: bool = False
     fail_under: Number | None = None
     fail_over: Number | None = None
+    require: Annotated[list[str], _Many] = []  # noqa: RUF012
     device: str | None = None
-    precision: Literal["auto", "fp32"] = "auto"
+    precision: Literal["auto", "fp32", "fp32-rewritten", "bf16"] = "auto"
     batch_size: PositiveInt | None = None
     workers: PositiveInt | None = None
     ray: str | None = None

@@ -4,25 +4,31 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
 
 from torch import nn
 
 from feint import tasks, training
-from feint.core.engine import Engine
+from feint.core.engine import FRESH_PASSES, Engine
 from feint.core.engine.devices import choose_device, device_of, frozen_eval
 from feint.core.errors import Inconclusive, InputError
+from feint.core.grouping import grouped
 from feint.core.randomness import seeded
 from feint.core.summary import Cost
 from feint.core.task import Data, Outcome, Shard, ShardEvaluation, Task
 from feint.runs.plan import Job, Victim
-from feint.runs.store import Part
+from feint.runs.store import ShardResult
 from feint.runs.study import Study
+
+RANDOM = (
+    "The model is random: gradients were averaged over draws (EOT), and each example is scored by its mean "
+    f"over {FRESH_PASSES} fresh passes."
+)
+FELL_BACK = "The search's fast form of the model failed on some batches, which then ran on the model itself."
 
 
 @dataclass
-class Unit:
+class WorkItem:
     """A shard, and the jobs that attack it on one source model."""
 
     jobs: list[Job]
@@ -34,16 +40,17 @@ class _Meter:
     """The time and passes of one engine, less what is set aside."""
 
     def __init__(self, engine: Engine) -> None:
-        self.engine, self.spent = engine, Cost()
+        self.engine, self.spent, self.fell_back = engine, Cost(), False
 
     @contextmanager
     def counting(self, sign: int = 1) -> Iterator[None]:
         cost = self.engine.cost
-        began, forward, backward = time.perf_counter(), cost.forward, cost.backward
+        began, forward, backward, fallbacks = time.perf_counter(), cost.forward, cost.backward, cost.fallbacks
         yield
         self.spent.seconds += sign * (time.perf_counter() - began)
         self.spent.forward += sign * (cost.forward - forward)
         self.spent.backward += sign * (cost.backward - backward)
+        self.fell_back |= cost.fallbacks > fallbacks
 
 
 class Worker(ExitStack):
@@ -58,11 +65,10 @@ class Worker(ExitStack):
         self.device = choose_device(study.device or (str(device_of(own[0])) if stays else None))
         self.specs = {model.label: study.model_spec(model) for model in study.models}
         self.data_specs = {data.label: study.data_spec(data) for data in study.data}
-        self.precisions: dict[str, str] = {}
-        """The precision that the run has settled on for each victim."""
         self._models: dict[str, tuple[Task, nn.Module]] = {}
         self._data: dict[tuple[str, str], Data] = {}
-        self._victims: dict[str, tuple[nn.Module, Engine]] = {}
+        self._defended: dict[object, nn.Module] = {}
+        self._engines: dict[object, Engine] = {}
 
     def model(self, label: str) -> nn.Module:
         if label not in self._models:
@@ -88,91 +94,83 @@ class Worker(ExitStack):
             self._data[model, label] = self.task.open_data(self.data_specs[label], loaded)
         return self._data[model, label]
 
-    def run(self, unit: Unit, tick: Callable[[float], None] = lambda share: None) -> Iterator[Part]:
-        """Each job's part, as soon as it is done. One clean pass serves all attacks on a victim."""
-        data = self.data(unit.jobs[0].source.model, unit.jobs[0].data)
-        ids = [data.ids[position] for position in unit.positions]
-        trials: dict[str, tuple[ShardEvaluation, _Meter]] = {}
+    def defended(self, victim: Victim) -> nn.Module:
+        if victim.defence and victim.key not in self._defended:
+            model = self.task.defend(self.model(victim.model), victim.defence)
+            self._defended[victim.key] = self.enter_context(frozen_eval(model, self.device))
+        return self._defended[victim.key] if victim.defence else self.model(victim.model)
 
-        def trial(victim: Victim) -> tuple[ShardEvaluation, _Meter]:
-            if victim.label not in trials:
-                with seeded(self.study.seed, ids, victim.label):
-                    trials[victim.label] = self._open_trial(victim, unit, tick)
-            trials[victim.label][1].spent = Cost()
-            return trials[victim.label]
+    def run(
+        self, item: WorkItem, tick: Callable[[float], None] = lambda share: None
+    ) -> Iterator[ShardResult]:
+        """Each job's result, as soon as it is done. One clean pass serves all attacks on a victim."""
+        data = self.data(item.jobs[0].source.model, item.jobs[0].data)
+        ids, seed = [data.ids[position] for position in item.positions], self.study.seed
+        digest = data.digest(item.positions) if self.out else ""  # before the pixels are read
+        opened: dict[object, tuple[ShardEvaluation, _Meter]] = {}
 
-        def craft(job: Job) -> tuple[str, str, str, str, float]:
-            return (
-                job.source.label,
-                job.attack.name,
-                job.attack.model_dump_json(exclude={"eps", "norm"}),
-                job.threat.norm,
-                job.threat.eps,
-            )
+        def evaluation(victim: Victim) -> tuple[ShardEvaluation, _Meter]:
+            if victim.key not in opened:
+                with seeded(seed, ids):
+                    opened[victim.key] = self._open(victim, item, tick)
+            shard, meter = opened[victim.key]
+            meter.spent, meter.fell_back = Cost(), False
+            return shard, meter
 
-        digest = ""
-        for key, group in groupby(sorted(unit.jobs, key=craft), craft):
-            jobs = sorted(group, key=lambda job: job.victim != job.source)
-            attacker, meter = trial(jobs[0].source)
-            digest = digest or (data.digest(unit.positions) if self.out else "")
-            keep = self.study.save_images or any(job.victim != job.source for job in jobs)
-            with seeded(self.study.seed, ids, key), meter.counting():
+        rising = sorted(item.jobs, key=lambda job: (job.threat.eps, job.victim is not job.source))
+        for jobs in grouped(rising, lambda j: (j.source.key, j.spec.key.attack, j.spec.key.threat)).values():
+            first = jobs[0]
+            attacker, meter = evaluation(first.source)
+            keep = self.study.save_images or jobs[-1].victim is not jobs[-1].source
+            with seeded(seed, ids, "attack"), meter.counting():
                 try:
-                    crafted = attacker.attack(jobs[0].attack, jobs[0].threat, keep_inputs=keep)
+                    crafted = attacker.attack(first.attack, first.threat, keep_inputs=keep)
                 except Inconclusive as reason:
                     crafted = Outcome([], inconclusive=str(reason))
             for job in jobs:
                 outcome, job_meter = crafted, meter
-                if job.victim != job.source and not crafted.inconclusive:
-                    receiver, job_meter = trial(job.victim)
-                    with seeded(self.study.seed, ids, job.key), job_meter.counting():
+                if job.victim is not job.source and not crafted.inconclusive:
+                    receiver, job_meter = evaluation(job.victim)
+                    with seeded(seed, ids, "transfer"), job_meter.counting():
                         outcome = receiver.receive(crafted)
-                elif self.out and self.study.save_images and saves_images(job) and not crafted.inconclusive:
-                    attacker.save(crafted, self.out / "images" / job.folder_name)
-                yield Part(
-                    job.key,
+                elif self.out and self.study.save_images and job.saves_images and not crafted.inconclusive:
+                    attacker.save(crafted, self.out / "images" / job.spec.folder_name)
+                engine = job_meter.engine
+                notes = [RANDOM] * (engine.random and job.spec.attacks) + [FELL_BACK] * job_meter.fell_back
+                access = {"access": outcome.access} if outcome.access else {}
+                yield ShardResult(
+                    job.spec.id,
                     ids,
-                    unit.positions,
+                    item.positions,
                     digest,
-                    outcome.records,
-                    outcome.warnings,
+                    [record | access for record in outcome.records],
+                    outcome.warnings + notes,
                     outcome.strips,
                     outcome.inconclusive,
                     job_meter.spent,
-                    job_meter.engine.plan,
+                    engine.plan,
                 )
 
-    def _open_trial(
-        self, victim: Victim, unit: Unit, tick: Callable[[float], None]
+    def _open(
+        self, victim: Victim, item: WorkItem, tick: Callable[[float], None]
     ) -> tuple[ShardEvaluation, _Meter]:
-        if victim.label not in self._victims:
-            model = self.model(victim.model)
-            if victim.defence:
-                model = self.enter_context(frozen_eval(self.task.defend(model, victim.defence), self.device))
-            precision = self.precisions.get(victim.label, self.study.precision)
-            self._victims[victim.label] = (
-                model,
-                Engine(self.task.network(model), precision, self.study.batch_size),
-            )
-        model, engine = self._victims[victim.label]
-        meter = _Meter(engine)
+        model, name = self.defended(victim), item.jobs[0].data
+        if (victim.key, name) not in self._engines:
+            self._engines[victim.key, name] = Engine(model, self.study.precision, self.study.batch_size)
+        meter = _Meter(self._engines[victim.key, name])
         shard = Shard(
             model,
-            engine,
+            meter.engine,
             self.device,
-            self.data(victim.model, unit.jobs[0].data),
-            unit.positions,
+            self.data(victim.model, name),
+            item.positions,
             self.study.seed,
             self.study.on_grid,
-            unit.illustrate,
+            item.illustrate,
             tick,
             aside=lambda: meter.counting(-1),
         )
         return self.task.evaluation(shard), meter
-
-
-def saves_images(job: Job) -> bool:
-    return job.role == "direct" and job.attack.name != "none"
 
 
 def open_workers(studies: Sequence[Study], out: Path | None, stack: ExitStack) -> list[Worker]:

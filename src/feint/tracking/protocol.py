@@ -1,4 +1,4 @@
-"""Running a tracker through a clip, in one pass or with VOT's resets, while frames are meddled with."""
+"""Running a tracker through a clip, in one pass or with VOT's resets, on frames that a hook may change."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from feint.core.attacks.verdict import NAN
 from feint.core.engine.precision import full_float32
 from feint.core.randomness import seeded
 from feint.core.task import Shard
-from feint.core.vision.boxes import Box
+from feint.core.vision.boxes import EMPTY, Box
 from feint.tracking.data.clips import Clip
 from feint.tracking.data.frames import Frame
 from feint.tracking.metrics import vot
@@ -20,6 +21,10 @@ from feint.tracking.models.tracker import Tracker
 
 class FrameHook:
     """Says what the tracker is shown for each frame. This one changes nothing."""
+
+    def __init__(self) -> None:
+        self.unknown: dict[int, str] = {}
+        """The frames of which nothing can be said, and why."""
 
     def starting(self, index: int, frame: Frame, box: Box) -> Frame:
         return self.skipped(index, frame)
@@ -52,7 +57,9 @@ def step(tracker: Tracker, state: Any, frame: Frame) -> tuple[Box, Any]:
     return Box(*map(float, box)), state
 
 
-def follow(tracker: Tracker, clip: Clip, shard: Shard, hook: FrameHook, track: Track) -> Iterator[Frame]:
+def follow(
+    tracker: Tracker, clip: Clip, shard: Shard, hook: FrameHook, track: Track, draw: int = 0
+) -> Iterator[Frame]:
     """Fill `track` from the unmodified tracker in float32, yielding each frame as it was shown."""
     state, restart = None, 0
     for index, frame in enumerate(clip.frames(shard.device)):
@@ -67,13 +74,15 @@ def follow(tracker: Tracker, clip: Clip, shard: Shard, hook: FrameHook, track: T
             frame = hook.skipped(index, frame)
         began = perf_counter()
         # A random tracker draws anew here, unseen by the attacker, and alike in every replay.
-        with seeded(shard.seed, clip.name, index):
+        with seeded(shard.seed, clip.name, index, draw):
             if state is not None:
                 entry, state = step(tracker, state, frame)
             elif entry is Mark.STARTED and truth is not None:
                 state, entry = start(tracker, frame, truth), entry if clip.resets else truth
         shard.engine.cost.forward += entry is not Mark.SKIPPED
         track.seconds.append(perf_counter() - began)
+        if isinstance(entry, Box) and not entry.finite:
+            entry, hook.unknown[index] = EMPTY, NAN
         if (
             clip.resets
             and truth

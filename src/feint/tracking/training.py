@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from feint.core.attacks.base import Attack
 from feint.core.errors import InputError
 from feint.core.parts import Choice
 from feint.core.summary import Metric
-from feint.core.task import Attack, Record, Shard, Task
-from feint.core.threats.base import Threat
+from feint.core.task import Record, Shard, Task
+from feint.core.threats import Threat
 from feint.core.training import Recipe, TrainingBatch, TrainingTask
 from feint.core.vision.boxes import Box, from_centres
 from feint.tracking.attacks import TrackerAttack
@@ -185,12 +186,10 @@ class TrackerTraining(ClipTraining):
         assert isinstance(batch.attack, TrackerAttack)
         examples = []
         for row, (template, searches) in enumerate(self.visits(batch)):
-            attacked = [
-                None if row < batch.clean else confined(batch.attack.perturb, view) for view in searches
-            ]
+            attacked = [None if row < batch.clean else confined(batch.attack, view) for view in searches]
             crops = [
-                view.crop(view.clean if pixels is None else pixels)
-                for view, pixels in zip(searches, attacked, strict=True)
+                view.crop(view.clean if found is None else found.inputs)
+                for view, found in zip(searches, attacked, strict=True)
             ]
             examples.append((template, torch.cat(crops), _fractions(searches)))
         return examples

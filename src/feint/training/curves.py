@@ -42,11 +42,7 @@ def _curves(manifest: TrainingManifest, epochs: list[Epoch]) -> list[Figure]:
 
 def _series(label: str, name: str, epochs: list[Epoch]) -> Series:
     points = {number: e.held_out[name] for number, e in enumerate(epochs, 1) if name in e.held_out}
-    series = Series(label=label, x=list(points), y=[point.value for point in points.values()])
-    intervals = [(p.low, p.high) for p in points.values() if p.low is not None and p.high is not None]
-    if len(intervals) == len(points):
-        series.low, series.high = [low for low, _ in intervals], [high for _, high in intervals]
-    return series
+    return Series.of(label, list(points.values()), list(points))
 
 
 def _recipe(manifest: TrainingManifest) -> Table:

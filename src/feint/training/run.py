@@ -18,6 +18,7 @@ from feint.core.io.weights import TRAINED_WEIGHTS
 from feint.core.randomness import seeded
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.task import Task
+from feint.core.text import printable
 from feint.core.training import Recipe, TrainingTask
 from feint.training.checkpoints import STATE_FILE
 from feint.training.curves import write_curves
@@ -208,6 +209,6 @@ def _run(trainer: Trainer, manifest: TrainingManifest, *, shown: bool) -> None:
             if trainer.distributed.is_main:
                 write_curves(manifest, out)
                 manifest.write(out)
-    console.print("\n".join(manifest.verdict()))
+    console.print(printable("\n".join(manifest.verdict()), lines=True))
     if trainer.distributed.is_main:
         (out / STATE_FILE).unlink(missing_ok=True)

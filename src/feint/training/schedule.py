@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
+from feint.core.attacks.base import Attack
 from feint.core.errors import InputError
+from feint.core.keys import show_budget
 from feint.core.randomness import derive_seed
-from feint.core.summary import show_budget
-from feint.core.task import Attack
-from feint.core.threats.base import Threat
+from feint.core.threats import Threat
 from feint.core.training import TrainingTask
 from feint.training.split import Split
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from feint.core.engine import Engine
+from feint.core.engine.devices import out_of_memory
 from feint.core.engine.precision import candidates
-from feint.core.engine.tuning import out_of_memory
 from feint.core.errors import Inconclusive, InputError
 from feint.core.io.weights import TRAINED_WEIGHTS, read_weights
 from feint.core.randomness import derive_seed, seeded
@@ -53,7 +53,7 @@ class Trainer:
             # A timed trial there measures Python's launches, which replay removes. Agreement still counts.
             precision = candidates(distributed.device)[0]
         # The engine is tuned on the starting weights even when resuming, so that it decides as it did then.
-        self.engine = Engine(training_task.task.network(training_task.model), precision)
+        self.engine = Engine(training_task.model, precision)
         own = schedule.batches(0)[0][distributed.rank :: distributed.size].tolist()
         first, config = self._shard(own, _WARM_UP_SEED), schedule.mix[0]
         with seeded(recipe.seed, _WARM_UP_SEED):

@@ -3,9 +3,9 @@
 import importlib
 import pkgutil
 
-from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem
+from feint.classification.attacks.base import ATTACKS, ClassifierAttack
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
-__all__ = ["ATTACKS", "ClassifierAttack", "Problem"]
+__all__ = ["ATTACKS", "ClassifierAttack"]

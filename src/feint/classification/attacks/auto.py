@@ -1,6 +1,6 @@
 """The default attack: AutoAttack's strength, with effort spent only where it can change a verdict.
 
-An image races towards each of its likeliest wrong classes. A pair's *gap* is the margin still to close,
+An image is attacked towards each of its likeliest wrong classes. A pair's *gap* is the margin still to close,
 as a multiple of what the search has closed so far. Later, longer rounds admit only small gaps, so a pair
 that has stalled far from the boundary costs nothing more. Every rule looks at one image alone: its
 verdict does not depend on which others are evaluated.
@@ -13,10 +13,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, cascade
-from feint.classification.attacks.masking import softened, unmasked
-from feint.classification.attacks.square import Square
+from feint.classification.attacks.base import ATTACKS, ClassificationProblem, ClassifierAttack
+from feint.classification.attacks.masking import unmasked
+from feint.classification.attacks.standard import Square
+from feint.core.attacks.problem import cascade
 from feint.core.attacks.search import SearchResult
+from feint.core.attacks.surrogates import softened
+from feint.core.engine import RANDOM_DRAWS
 from feint.core.parts import Number
 from feint.core.randomness import Dice
 from feint.core.steps import Momentum, cosine
@@ -60,8 +63,8 @@ _CHECKS = ((12, 0.8), (80, 1.0))
 _FULL_SEARCH = 5000
 
 
-class _Race:
-    def __init__(self, problem: Problem, effort: float) -> None:
+class _Rounds:
+    def __init__(self, problem: ClassificationProblem, effort: float) -> None:
         self.problem, self.scale = problem, effort**0.5
         self.rivals = problem.rivals(RIVALS)
 
@@ -70,10 +73,10 @@ class _Race:
             return torch.stack([goal.loss(scores, problem.clean) for goal in goals], dim=1)
 
         self.first = margins(problem.scores)
-        self.blur: Tensor | float = 0
+        self.rounding: Tensor | float = 0
         """How far low precision moves each image's margins; a gap is given the benefit of that doubt."""
-        if problem.engine.plan == "bf16" and not problem.engine.random:
-            self.blur = (
+        if problem.engine.rounds and not problem.engine.random:
+            self.rounding = (
                 (margins(problem.engine.fast(problem.clean)) - self.first).abs().amax(dim=1, keepdim=True)
             )
         self.margins = self.first.clone()
@@ -81,8 +84,8 @@ class _Race:
 
     def run(self, rounds: tuple[_Round, ...]) -> SearchResult:
         for number, plan in enumerate(rounds):
-            blur = 0 if plan.exact and rounds[number - 1].exact else self.blur
-            gaps = -(self.margins + blur) / (self.margins - self.first).clamp_min(1e-20)
+            rounding = 0 if plan.exact and rounds[number - 1].exact else self.rounding
+            gaps = -(self.margins + rounding) / (self.margins - self.first).clamp_min(1e-20)
             order = (gaps if number else -self.first).argsort(dim=1, stable=True)[:, : plan.rivals]
             place, rows = (gaps.gather(1, order) <= plan.gap * self.scale).T.nonzero().T
             pairs = torch.stack([rows, order[rows, place]], dim=1)
@@ -94,8 +97,9 @@ class _Race:
                 if len(some := some[~self.found.fooled[some[:, 0]]]):
                     self._search(number, plan, *some.T)
             if plan.start == "clean":
-                self.misled = (self.margins - self.first <= self.blur).all(dim=1)
+                self.misled = (self.margins - self.first <= self.rounding).all(dim=1)
                 """Where following the gradient from the clean image gained nothing at all."""
+        self.found.zero_gradient = (self.margins <= self.first).all(dim=1) & ~self.found.fooled
         return self.found
 
     def _search(self, number: int, plan: _Round, rows: Tensor, ranks: Tensor, repeats: Tensor) -> None:
@@ -153,35 +157,32 @@ class Auto(ClassifierAttack):
     effort: Number = Field(1, gt=0, le=1000)
     """Scales the work: longer searches, and more images admitted to them."""
 
-    def run(self, problem: Problem) -> SearchResult:
-        problem = unmasked(problem)
-        found = cascade(problem, [self._first_pass, self._race])
-        found.zero_gradient.fill_(False)  # where gradients made no progress, random search had its full turn
-        return found
+    def run(self, problem: ClassificationProblem) -> SearchResult:
+        return cascade(unmasked(problem), [self._first_pass, self._survivors])
 
-    def _first_pass(self, problem: Problem) -> SearchResult:
+    def _first_pass(self, problem: ClassificationProblem) -> SearchResult:
         """Enough for most images on an undefended model. For transfer it goes on past the boundary."""
         eps, steps = problem.threat.eps, 5 if self.stop_early else 20
         rule = Momentum(cosine(eps / 2, eps / 5), 0.5 if self.stop_early else 1)
         return problem.search(problem.objective("ce"), rule, steps=steps, stop_early=self.stop_early)
 
-    def _race(self, problem: Problem) -> SearchResult:
-        search = Square(queries=max(round(_FULL_SEARCH * self.effort**0.5), 1)).run
-        race = _Race(problem, self.effort)
-        if problem.scores_only:
-            return cascade(problem, [lambda _: race.run(_ESTIMATED_ROUNDS), search])
-        found = race.run(_ROUNDS)
-        if problem.engine.random:
+    def _survivors(self, problem: ClassificationProblem) -> SearchResult:
+        draws = RANDOM_DRAWS if problem.engine.random else 1
+        search = Square(queries=max(round(_FULL_SEARCH * self.effort**0.5 / draws), 1)).run
+        first = _Rounds(problem, self.effort)
+        if problem.log.access == "scores":
+            return cascade(problem, [lambda _: first.run(_ESTIMATED_ROUNDS), search], same_loss=True)
+        found = first.run(_ROUNDS)
+        doubted = first.doubted()
+        if not len(rows := torch.cat([doubted, (first.misled & ~found.fooled).nonzero()[:, 0]]).unique()):
             return found
-        doubted = race.doubted()
-        if not len(rows := torch.cat([doubted, (race.misled & ~found.fooled).nonzero()[:, 0]]).unique()):
-            return found
-        again = _Race(unmasked(problem.take(rows), doubted=True), 2 * self.effort)
+        again = _Rounds(unmasked(problem.take(rows), doubted=True), 2 * self.effort)
         retried = again.run(_ROUNDS)
         if len(still := again.doubted()):
-            problem.notes.append(
+            problem.log.notes.append(
                 "On some images random search did better than the gradient, so it ran in full."
             )
-            retried.put(still, search(problem.take(rows[still])))
-        found.put(rows, retried)
+            searched = search(problem.take(rows[still]))
+            retried.merge(still, searched, searched.loss > retried.loss[still])
+        found.merge(rows, retried, retried.loss > found.loss[rows])
         return found

@@ -1,9 +1,9 @@
 """The standard AutoAttack ensemble."""
 
-from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, cascade
+from feint.classification.attacks.base import ATTACKS, ClassificationProblem, ClassifierAttack
 from feint.classification.attacks.fab import Fab
-from feint.classification.attacks.gradient import Apgd
-from feint.classification.attacks.square import Square
+from feint.classification.attacks.standard import Apgd, Square
+from feint.core.attacks.problem import cascade
 from feint.core.attacks.search import SearchResult
 
 
@@ -14,7 +14,7 @@ class AutoAttack(ClassifierAttack):
     On a random model it is the paper's ``rand`` version, APGD-CE and APGD-DLR, on the engine's averages.
     """
 
-    def run(self, problem: Problem) -> SearchResult:
+    def run(self, problem: ClassificationProblem) -> SearchResult:
         early = {"stop_early": self.stop_early}
         stages: list[Apgd | Fab | Square] = [Apgd(**early)]
         if problem.engine.random:

@@ -1,20 +1,25 @@
-"""Attacking one batch and judging the result. Nothing an attack claims is taken on trust."""
+"""Attacking one batch of images. `feint.attack` and `feint.evaluate` both go through here."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from feint.classification.attacks.base import LOG_FLOOR, ClassifierAttack, Problem
+from feint.classification.attacks.base import ClassificationProblem, ClassifierAttack
+from feint.classification.attacks.boundary import past_boundary
+from feint.classification.attacks.masking import logarithm
 from feint.classification.attacks.objectives import Misclassify, predictions
 from feint.classification.data.sources import UNLABELLED
+from feint.core.attacks.problem import AttackLog
 from feint.core.attacks.search import SearchResult
+from feint.core.attacks.verdict import Verdict, attempt, constrain, judge, require_answers
 from feint.core.batches import spread
-from feint.core.engine import FRESH_PASSES, UNVERIFIED, Engine
+from feint.core.engine import Engine
+from feint.core.engine.admission import FLAT_EXAMPLES, Sample
 from feint.core.errors import InputError
 from feint.core.randomness import Dice
-from feint.core.threats.base import Threat
+from feint.core.threats import Threat
 
 
 @dataclass
@@ -22,14 +27,26 @@ class Attacked:
     images: Tensor
     answers: Tensor
     """(B, passes): one pass, or 20 for a random model."""
+    unknown: list[str | None]
+    log: AttackLog
     targets: Tensor | None = None
-    zero_gradient: Tensor | None = None
     distance: Tensor | None = None
     """The smallest breaking change found, infinite where there is none."""
 
 
-def logarithm(probabilities: Tensor) -> Tensor:
-    return probabilities.clamp_min(math.exp(LOG_FLOOR)).log()
+def are_probabilities(scores: Tensor) -> bool:
+    return bool(scores.min() >= 0 and abs(scores.sum() - 1) < 1e-3)
+
+
+def sample_of(images: Tensor, first: Tensor) -> Sample:
+    """`first` is the model's output for the first image."""
+    logs, images = are_probabilities(first), images[:FLAT_EXAMPLES].clone()
+    return Sample(
+        images,
+        lambda network, batch: logarithm(network(batch)) if logs else network(batch),
+        Misclassify(first.argmax(dim=1).expand(len(images)), "ce"),
+        batched=True,
+    )
 
 
 class ImageBatch:
@@ -39,105 +56,100 @@ class ImageBatch:
     """
 
     def __init__(
-        self, engine: Engine, clean: Tensor, labels: Tensor, dice: Dice, seed: int, clean_pass: bool = True
+        self,
+        engine: Engine,
+        clean: Tensor,
+        labels: Tensor,
+        dice: Dice,
+        seed: int,
+        clean_pass: bool = True,
+        names: Sequence[object] | None = None,
     ) -> None:
         self.clean, self.dice, self.seed = clean, dice, seed
-        self.notes: list[str] = []
+        names = names or range(len(clean))
         first = engine.exact(clean[:1])
-        if first.isnan().any():
-            raise InputError("the model returns NaN for a clean image; check its weights and preprocessing")
+        require_answers(predictions(first)[:, None], names[:1])
         if (highest := int(labels.max())) >= first.shape[1]:
             raise InputError(
                 f"label {highest} is beyond the model's {first.shape[1]} classes; labels start at 0"
             )
-        self.gives_probabilities = bool(first.min() >= 0 and abs(first.sum() - 1) < 1e-3)
-        if self.gives_probabilities:
-            self.notes.append("The model returns probabilities; attacks used their logarithms.")
-            engine = engine.calling(lambda network, images: logarithm(network(images)))
-            first = logarithm(first)
-        engine.tune(clean, Misclassify(predictions(first).expand(len(clean)), "ce"))
-        self.engine = engine
+        sample = sample_of(clean, first)
+        self.engine, self.gives_probabilities = engine.calling(sample.call), are_probabilities(first)
+        engine.admit(sample)
         self.classes, self.known = first.shape[1], {}
         self.answers = labels[:, None]
-        if clean_pass:
-            self.known["scores"] = torch.cat([first, engine.exact(clean[1:])]) if len(clean) > 1 else first
-            self.answers = predictions(self.known["scores"])[:, None]
-        if engine.random:
-            self.notes.append(
-                "The model is random: gradients were averaged over draws (EOT), and each image is "
-                f"scored by its mean over {FRESH_PASSES} fresh passes."
-            )
-            self.answers = self.answer(clean)
+        if clean_pass or engine.random:
+            first = logarithm(first) if self.gives_probabilities else first
+            if engine.random:
+                passes = self.engine.passes(clean, dice.seeds.tolist())
+            else:
+                passes = [torch.cat([first, self.engine.exact(clean[1:])]) if len(clean) > 1 else first]
+            self.known["scores"] = torch.stack(passes).mean(dim=0)
+            self.answers = torch.stack([predictions(scores) for scores in passes], dim=1)
+            require_answers(self.answers, names)
         self.labels = torch.where(labels == UNLABELLED, self.answers.mode().values, labels)
-        self._distances: dict[tuple[str, str], SearchResult] = {}
+        self._nearest: dict[object, tuple[SearchResult, AttackLog]] = {}
 
-    def answer(self, images: Tensor) -> Tensor:
-        passes = FRESH_PASSES if self.engine.random else 1
-        return torch.stack([predictions(self.engine.exact(images)) for _ in range(passes)], dim=1)
+    def _problem(self, threat: Threat) -> ClassificationProblem:
+        problem = ClassificationProblem(
+            self.engine, self.clean, threat, self.dice, self.labels, seed=self.seed
+        )
+        if self.gives_probabilities:
+            problem.log.notes.append("The model returns probabilities; attacks used their logarithms.")
+        return problem.but(**self.known)
 
-    def attack(
-        self,
-        attack: ClassifierAttack,
-        threat: Threat,
-        targets: Tensor | None = None,
-        earlier: Attacked | None = None,
-    ) -> Attacked:
-        """`earlier` is the same attack's result under a smaller budget, whose successes still stand."""
-        problem = Problem(
-            self.engine, self.clean, self.labels, threat, self.dice, seed=self.seed, notes=self.notes
-        ).but(**self.known)
+    def attack(self, attack: ClassifierAttack, threat: Threat, targets: Tensor | None = None) -> Attacked:
+        problem = self._problem(threat)
         problem.targets = targets = attack.targets(problem, self.classes) if targets is None else targets
         if targets is not None and int(targets.max()) >= self.classes:
             raise InputError(f"target {int(targets.max())} is beyond the model's {self.classes} classes")
-        if attack.finds_distance:
-            return self._within_budget(attack, problem)
-        before = earlier if earlier is not None and attack.stop_early else Attacked(self.clean, self.answers)
-        result = Attacked(before.images.clone(), before.answers.clone(), targets)
-        result.zero_gradient = torch.zeros_like(self.labels, dtype=torch.bool)
-        rows = (~(self._reached(before.answers, targets) & attack.stop_early)).nonzero()[:, 0]
-        if len(rows) and threat.eps > 0:
-            found = self._run(attack, problem if len(rows) == len(self.clean) else problem.take(rows))
-            result.images[rows], result.zero_gradient[rows] = (
-                found.inputs,
-                found.zero_gradient & ~found.fooled,
-            )
-            result.answers[rows] = self.answer(found.inputs) if self.engine.random else found.answer[:, None]
-        return result
-
-    def _reached(self, answers: Tensor, targets: Tensor | None) -> Tensor:
-        return (answers != self.labels[:, None] if targets is None else answers == targets[:, None]).all(
-            dim=1
+        reached = (
+            self.answers != self.labels[:, None] if targets is None else self.answers == targets[:, None]
         )
+        skipped = reached.all(dim=1) & (attack.stop_early or attack.finds_distance)
+        whole = Verdict(self.clean.clone(), self.answers.clone(), torch.zeros_like(skipped), [])
+        distance = torch.zeros_like(skipped, dtype=torch.float) if attack.finds_distance else None
+        if len(rows := (~skipped).nonzero()[:, 0]) and (threat.eps > 0 or attack.finds_distance):
+            some = problem.take(rows) if skipped.any() else problem
+            if distance is None:
+                found = attempt(attack, some)
+            else:
+                found, distance[rows] = self._within_budget(attack, some)
+            if attack.ends_on_boundary and self.engine.random:
+                found = constrain(threat, some.clean, past_boundary(some, found))
+            verdict = judge(some, found, reuse=True)
+            whole.inputs[rows], whole.answers[rows] = verdict.inputs, verdict.answers
+            whole.zero_gradient[rows] = verdict.zero_gradient
+        return self._attacked(whole, problem, distance)
 
-    def _run(self, attack: ClassifierAttack, problem: Problem) -> SearchResult:
-        found = attack.run(problem)
-        if isinstance(found, Tensor):
-            found = SearchResult.at(problem.threat.project(problem.clean, found.detach()))
-        threat, clean = problem.threat, problem.clean
-        if (stray := ~threat.permits(clean, found.inputs)).any():
-            inside = torch.where(found.inputs.isnan(), clean, found.inputs)
-            found.inputs[stray] = threat.project(clean, inside)[stray]
-            found.answer[stray] = UNVERIFIED
-        if (unseen := found.answer == UNVERIFIED).any():
-            judged = problem.engine.judge(found.inputs[unseen], problem.objective().take(unseen))
-            found.answer[unseen], found.fooled[unseen] = judged.answer, judged.fooled
-        return found
+    def receive(self, images: Tensor, threat: Threat) -> Attacked:
+        """Judge images that were attacked on another model."""
+        problem = self._problem(threat).but(log=AttackLog())
+        return self._attacked(judge(problem, SearchResult.at(images)), problem)
 
-    def _within_budget(self, attack: ClassifierAttack, problem: Problem) -> Attacked:
+    def _attacked(
+        self, verdict: Verdict, problem: ClassificationProblem, distance: Tensor | None = None
+    ) -> Attacked:
+        unknown = verdict.unknown((verdict.answers != self.labels[:, None]).all(dim=1).tolist())
+        return Attacked(verdict.inputs, verdict.answers, unknown, problem.log, problem.targets, distance)
+
+    def _within_budget(
+        self, attack: ClassifierAttack, problem: ClassificationProblem
+    ) -> tuple[SearchResult, Tensor]:
         """Search once without a bound; every budget then reads its verdicts off the distances."""
-        threat, key = problem.threat, (attack.label, problem.threat.norm)
-        if key not in self._distances:
-            found = self._distances[key] = SearchResult.at(self.clean)
-            found.fooled = self._reached(self.answers, problem.targets)
-            found.answer = self.answers[:, 0].clone()
-            if len(rows := (~found.fooled).nonzero()[:, 0]):
-                found.put(
-                    rows, self._run(attack, problem.but(threat=threat.unbounded(self.clean)).take(rows))
-                )
-        found = self._distances[key]
-        distance = torch.where(found.fooled, threat.size(found.inputs - self.clean), torch.inf)
-        inside = found.fooled & threat.permits(self.clean, found.inputs)
-        images = torch.where(spread(inside, self.clean), found.inputs, self.clean)
-        answers = torch.where(inside[:, None], found.answer[:, None], self.answers)
-        answers = self.answer(images) if self.engine.random else answers
-        return Attacked(images, answers, problem.targets, found.zero_gradient & ~found.fooled, distance)
+        threat, clean = problem.threat, problem.clean
+        key = type(attack), attack.key, type(threat)
+        if key not in self._nearest or self.engine.random:  # draws follow from the job's own seed
+            free = problem.but(threat=threat.unbounded(clean))
+            found = attempt(attack, free)
+            if threat.mask is None:  # no model withstands every change, so there the search failed
+                found.zero_gradient |= ~found.fooled
+            self._nearest[key] = found, free.log
+        found, log = self._nearest[key]
+        vars(problem.log).update(vars(log))
+        distance = torch.where(found.fooled, threat.size(found.inputs - clean), torch.inf)
+        inside = found.fooled & threat.permits(clean, found.inputs)
+        result = SearchResult.at(torch.where(spread(inside, clean), found.inputs, clean))
+        result.answer = torch.where(inside, found.answer, problem.answer(problem.scores))
+        result.zero_gradient = found.zero_gradient & ~found.fooled
+        return result, distance

@@ -6,16 +6,17 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, settle
+from feint.classification.attacks.base import ATTACKS, ClassificationProblem, ClassifierAttack
+from feint.classification.attacks.boundary import settle
 from feint.classification.attacks.objectives import Misclassify
 from feint.core.attacks.objective import Decision
-from feint.core.attacks.search import SearchResult
+from feint.core.attacks.search import SearchResult, unusable
 from feint.core.batches import l2_norm, spread
 from feint.core.parts import Number
 from feint.core.steps import Point, StepRule
 
 _INSIDE = 0.999  # keeps black and white pixels where tanh still has a slope
-_HASTE = 3
+_SPEED_UP = 3
 
 
 @dataclass
@@ -79,6 +80,7 @@ class Cw(ClassifierAttack):
     """
 
     norms = ("l2",)
+    ends_on_boundary = True
 
     steps: PositiveInt = 50
     rounds: PositiveInt = 5
@@ -90,7 +92,7 @@ class Cw(ClassifierAttack):
     confidence: Number = Field(0, ge=0)
     """The margin, in logits, by which the wrong class must lead."""
 
-    def run(self, problem: Problem) -> SearchResult:
+    def run(self, problem: ClassificationProblem) -> SearchResult:
         goal, clean = problem.objective(), problem.clean
         reading = problem.engine.probe(clean, goal)
         slope = l2_norm(problem.threat.masked(reading.gradient.nan_to_num(0, 0, 0))).clamp_min(1e-12)
@@ -101,16 +103,16 @@ class Cw(ClassifierAttack):
         rate = torch.full_like(gap, self.step) if self.step else 3 * distance / clean[0].numel() ** 0.5
 
         found = SearchResult.at(clean)
-        if self.stop_early:  # a hasty round inside the budget settles most examples in a few steps
-            hasty = _Penalised(goal, clean, c * _HASTE**2, self.confidence)
-            found = problem.search(hasty, _TanhAdam(rate * _HASTE), steps=self.steps)
+        if self.stop_early:  # a quick round inside the budget settles most examples in a few steps
+            quick = _Penalised(goal, clean, c * _SPEED_UP**2, self.confidence)
+            found = problem.search(quick, _TanhAdam(rate * _SPEED_UP), steps=self.steps)
         if len(rows := (~found.fooled).nonzero()[:, 0]):
             free = problem.take(rows).but(threat=problem.threat.take(rows).unbounded(clean))
             found.put(rows, self._search_c(free, c[rows], rate[rows], problem.threat.eps))
-        found.zero_gradient = slope <= 1e-12
+        found.zero_gradient = unusable(problem.threat.masked(reading.gradient))
         return found
 
-    def _search_c(self, problem: Problem, c: Tensor, rate: Tensor, eps: float) -> SearchResult:
+    def _search_c(self, problem: ClassificationProblem, c: Tensor, rate: Tensor, eps: float) -> SearchResult:
         best, nearest = SearchResult.at(problem.clean), torch.full_like(c, torch.inf)
         low, high = torch.zeros_like(c), nearest.clone()
         for _ in range(self.rounds):

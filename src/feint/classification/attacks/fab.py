@@ -6,22 +6,23 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, cascade, with_float32_finish
-from feint.core.attacks.search import SearchResult
+from feint.classification.attacks.base import ATTACKS, ClassificationProblem, ClassifierAttack
+from feint.core.attacks.problem import cascade, with_float32_finish
+from feint.core.attacks.search import SearchResult, unusable
 from feint.core.batches import max_abs, scaled_by, spread
-from feint.core.threats.base import Norm
+from feint.core.threats import Threat
 
 _NEWTON_STEPS = 12
 
 
-def to_plane(points: Tensor, normal: Tensor, rise: Tensor, norm: Norm) -> Tensor:
+def to_plane(points: Tensor, normal: Tensor, rise: Tensor, threat: Threat) -> Tensor:
     """The smallest move inside [0, 1] whose product with `normal` is `rise`, or the nearest to it."""
     signs = normal.sign() * spread(rise.sign(), normal)
     room = (signs.clamp_min(0) - signs * points).flatten(1)
     weight = normal.abs().flatten(1)
     # Each value moves at its own speed until it meets the box. The progress is concave in the time
     # allowed, so Newton's method approaches the answer from below.
-    speed = weight if norm == "l2" else weight.new_ones(1, 1)
+    speed = weight.new_ones(1, 1) if threat.box else weight
     pull, goal = weight * speed, rise.abs()
     time = goal / pull.sum(dim=1).clamp_min(1e-30)
     for _ in range(_NEWTON_STEPS):
@@ -39,17 +40,19 @@ def to_plane(points: Tensor, normal: Tensor, rise: Tensor, norm: Norm) -> Tensor
 class Fab(ClassifierAttack):
     """Steps onto the linearised boundary while staying near the image (Croce and Hein 2020)."""
 
+    ends_on_boundary = True
+
     steps: PositiveInt = 100
     rivals: PositiveInt = 9
     """How many of the likeliest wrong classes to try."""
 
-    def run(self, problem: Problem) -> SearchResult:
+    def run(self, problem: ClassificationProblem) -> SearchResult:
         ranks = range(problem.rivals(self.rivals).shape[1])
         return cascade(
             problem, [partial(with_float32_finish, stage=partial(self._towards, rank=rank)) for rank in ranks]
         )
 
-    def _towards(self, problem: Problem, rank: int) -> SearchResult:
+    def _towards(self, problem: ClassificationProblem, rank: int) -> SearchResult:
         best, inputs = SearchResult.at(problem.clean), problem.clean
         nearest = torch.full_like(best.loss, torch.inf)
         rows = torch.arange(len(inputs), device=inputs.device)
@@ -57,14 +60,14 @@ class Fab(ClassifierAttack):
         for step in range(self.steps):
             clean, threat = problem.clean, problem.threat
             margin, _, _, gradient = problem.engine.probe(inputs, objective)
+            if step == 0:
+                best.zero_gradient = unusable(threat.masked(gradient))
             gradient = threat.masked(gradient.nan_to_num_(0, 0, 0))
             size = max_abs(gradient)
-            if step == 0:
-                best.zero_gradient = size == 0
             normal, rise = scaled_by(gradient, size), torch.where(size > 0, -margin / size, 0)
-            from_here = to_plane(inputs, normal, rise, threat.norm)
+            from_here = to_plane(inputs, normal, rise, threat)
             change = inputs - clean
-            from_clean = to_plane(clean, normal, rise + (normal * change).flatten(1).sum(dim=1), threat.norm)
+            from_clean = to_plane(clean, normal, rise + (normal * change).flatten(1).sum(dim=1), threat)
             here, there = threat.size(from_here).clamp_min(1e-8), threat.size(from_clean).clamp_min(1e-8)
             bias = spread((here / (here + there)).clamp_max(0.1), inputs)
             inputs = (

@@ -6,16 +6,17 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem, settle
+from feint.classification.attacks.base import ATTACKS, ClassificationProblem, ClassifierAttack
+from feint.classification.attacks.boundary import settle
 from feint.classification.attacks.masking import unmasked
 from feint.core.attacks.search import SearchResult
-from feint.core.batches import l2_norm, mean_abs, scaled_by, spread
+from feint.core.batches import mean_abs, scaled_by, spread
 from feint.core.steps import Point, Schedule, StepRule, cosine
 
-SCOUTING_STEPS = 3
+FIRST_STEPS = 3
 
 
-class _HugBoundary(StepRule):
+class _AlongBoundary(StepRule):
     """Climbs the margin inside a ball whose radius Newton's method keeps at the decision boundary."""
 
     def __init__(self, size: Schedule) -> None:
@@ -30,9 +31,7 @@ class _HugBoundary(StepRule):
         direction = threat.direction(self.velocity)
         distance = threat.size(change)
         free = gradient * ((at.inputs + gradient.sign() * 1e-6 - 0.5).abs() < 0.5)  # the box stops the rest
-        slope = (free.abs().flatten(1).sum(dim=1) if threat.norm == "linf" else l2_norm(free)).clamp_min(
-            1e-20
-        )
+        slope = (free * threat.direction(free)).flatten(1).sum(dim=1).clamp_min(1e-20)  # the dual norm
         newton = -at.loss / slope
         if at.step == 0:
             self.crossed = at.fooled.clone()
@@ -51,42 +50,42 @@ class _HugBoundary(StepRule):
 class MinNorm(ClassifierAttack):
     """Finds each image's smallest breaking change: the whole curve of accuracy against budget.
 
-    Scouts the likeliest wrong classes briefly, refines the nearest, and settles on the boundary in float32.
+    Tries the likeliest wrong classes briefly, refines the nearest, and settles on the boundary in float32.
     """
 
     name = "min-norm"
-    finds_distance = True
+    finds_distance = ends_on_boundary = True
 
     steps: PositiveInt = 16
     rivals: PositiveInt = 4
-    """How many wrong classes to scout."""
+    """How many wrong classes to try."""
 
-    def run(self, problem: Problem) -> SearchResult:
+    def run(self, problem: ClassificationProblem) -> SearchResult:
         problem = unmasked(problem)
         # The grid would hide the small steps; `settle` rounds to it.
         smooth = problem.but(threat=replace(problem.threat, quantize=False))
 
-        def hug(
+        def descend(
             rival: Tensor | None, steps: int, size: Schedule, start: Tensor | None = None
         ) -> SearchResult:
             objective = smooth.objective("margin", rival)
             return smooth.search(
-                objective, _HugBoundary(size), steps=steps, start=start, keep="closest", stop_early=False
+                objective, _AlongBoundary(size), steps=steps, start=start, keep="closest", stop_early=False
             )
 
         def distance(found: SearchResult) -> Tensor:
             return torch.where(found.fooled, problem.threat.size(found.inputs - problem.clean), torch.inf)
 
         best, *others = (
-            hug(rival, SCOUTING_STEPS, cosine(1.5, 0.3)) for rival in problem.rivals(self.rivals).T
+            descend(rival, FIRST_STEPS, cosine(1.5, 0.3)) for rival in problem.rivals(self.rivals).T
         )
         for other in others:
             nearer = distance(other) < distance(best)
             best.put(nearer, other.take(nearer))
         # Rounding would blur distances that are often a fraction of a grey level.
         smooth.engine = smooth.engine.in_float32()
-        best = hug(None, self.steps, cosine(0.5, 0.02), best.inputs)
+        best = descend(None, self.steps, cosine(0.5, 0.02), best.inputs)
         if len(rows := (~best.fooled).nonzero()[:, 0]):  # unbroken would mean robust at any budget
             smooth = smooth.take(rows)
-            best.put(rows, hug(None, 6 * self.steps, cosine(1, 0.02)))
+            best.put(rows, descend(None, 6 * self.steps, cosine(1, 0.02)))
         return settle(problem, best)

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from feint.core.attacks.objective import Decision
+from feint.core.attacks.objective import NO_ANSWER, Decision
 
 Loss = Literal["ce", "margin", "dlr", "probability"]
 
@@ -20,9 +20,9 @@ def without(scores: Tensor, classes: Tensor) -> Tensor:
 
 
 def predictions(scores: Tensor) -> Tensor:
-    """The top class; one past the last where a score is NaN, since that is no answer at all."""
+    """The top class; `NO_ANSWER` where its score is NaN or infinite."""
     top, classes = scores.max(dim=1)
-    return classes.masked_fill(top.isnan(), scores.shape[1])
+    return classes.masked_fill(~top.isfinite(), NO_ANSWER)
 
 
 @dataclass

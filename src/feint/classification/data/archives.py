@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from feint.classification.data.labels import read_classes
 from feint.classification.data.sources import Arrays
 from feint.core.errors import InputError
-from feint.core.io.files import child, entries, replacing
+from feint.core.io.files import child, entries, pinned, replacing
 
 CIFAR_RECORD = np.dtype([("label", "u1"), ("image", "u1", (3, 32, 32))])
 _ARRAY_PARTS = {"_reconstruct", "ndarray", "dtype", "_frombuffer", "scalar"}
@@ -59,9 +59,10 @@ def _binary_batch(path: Path) -> tuple[Callable[[np.ndarray], np.ndarray], np.nd
     count, extra = divmod(path.stat().st_size, CIFAR_RECORD.itemsize)
     if extra or not count:
         raise InputError(f"{path} is not a whole number of {CIFAR_RECORD.itemsize}-byte CIFAR-10 records")
+    current = pinned(path)
     with path.open("rb") as file:
         labels = [np.fromfile(file, CIFAR_RECORD, 1000)["label"].copy() for _ in range(0, count, 1000)]
-    return lambda rows: np.memmap(path, CIFAR_RECORD, "r")["image"][rows], np.concatenate(labels)
+    return lambda rows: np.memmap(current(), CIFAR_RECORD, "r")["image"][rows], np.concatenate(labels)
 
 
 def _python_batch(path: Path) -> tuple[Callable[[np.ndarray], np.ndarray], np.ndarray]:
@@ -89,8 +90,10 @@ def _unpickle(path: Path) -> dict[str, Any]:
 
 
 def open_safetensors(path: Path) -> Arrays:
+    current = pinned(path)
+
     def rows(positions: list[int]) -> torch.Tensor:
-        with safe_open(path, "pt") as file:
+        with safe_open(current(), "pt") as file:
             images = file.get_slice("images")
             return torch.cat([images[position : position + 1] for position in positions])
 

@@ -1,6 +1,7 @@
 """A data set as one model meets it: its pixels, and labels that are its outputs."""
 
 import csv
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,8 @@ from feint.core.io.images import image_files, open_image, write_png
 from feint.core.randomness import seeded
 from feint.core.task import Data
 
+_ABOUT_INPUT = re.compile("shape|size|dimension|channel|height|width|device|cpu", re.IGNORECASE)
+
 
 class Examples(Data):
     def __init__(self, images: Images, model: Classifier) -> None:
@@ -34,19 +37,22 @@ class Examples(Data):
             zip(self.to_output or (), images.names or (), strict=True)
         )
         if self.load([0])[1][0] == UNLABELLED:
+            self.labelled = False
             self.notes = ["The data has no labels: the model's own clean answers are the reference."]
 
     def _try_model(self) -> tuple[int, torch.Size, int]:
         """The channels that the model takes, and the shape and number of outputs of the first image."""
         image = self.images.read([0])[0][0]
         device = device_of(self.model)
-        errors = []
+        errors: list[str] = []
         for channels in (1, 3) if self.model.channels == 1 else (3, 1):
             pixels = self.model.pixels(image, channels)
             try:
                 with frozen_eval(self.model, device) as model, torch.no_grad(), seeded("first image"):
-                    return channels, pixels.shape, model(pixels[None].to(device)).shape[1]
+                    return channels, pixels.shape, model(pixels[None].to(device, copy=True)).shape[1]
             except (RuntimeError, AssertionError, TypeError) as error:
+                if not errors and not _ABOUT_INPUT.search(str(error)):
+                    raise
                 errors.append(f"the model fails on an image shaped {tuple(pixels.shape)}: {error}")
         elsewhere = ", and if it only runs on the CPU, --device cpu" if device.type != "cpu" else ""
         raise InputError(f"{errors[0]}; if it needs another input size, give --size{elsewhere}")

@@ -6,11 +6,11 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
-from feint.core.attacks.objective import Decision, Objective
+from feint.core.attacks.objective import NO_ANSWER, UNVERIFIED, Decision, Objective
 from feint.core.batches import PerExample, max_abs
-from feint.core.engine import UNVERIFIED, Engine, Reading
+from feint.core.engine import Engine, Reading
 from feint.core.steps import Point, StepRule
-from feint.core.threats.base import Threat
+from feint.core.threats import Threat
 
 Keep = Literal["strongest", "last", "closest"]
 RANDOM_STREAK = 4  # points in a row at which every draw of a random model must fail
@@ -26,7 +26,7 @@ class SearchResult(PerExample):
     answer: Tensor
     """The unmodified model's answer at `inputs`. Where it is `UNVERIFIED`, so is `fooled`."""
     zero_gradient: Tensor
-    """True where the gradient was zero or not finite at every step."""
+    """True where the search could not work: no step had a usable gradient, or none changed the input."""
 
     @classmethod
     def at(cls, inputs: Tensor) -> Self:
@@ -38,6 +38,12 @@ class SearchResult(PerExample):
     def put(self, rows: Tensor, other: "SearchResult") -> None:
         for name, values in vars(self).items():
             values[rows] = vars(other)[name]
+
+    def merge(self, rows: Tensor, other: "SearchResult", preferred: Tensor | bool) -> None:
+        """Take in a further search on some examples: its successes, and its points where `preferred`."""
+        zero_gradient, kept = self.zero_gradient[rows] & other.zero_gradient, other.fooled | preferred
+        self.put(rows[kept], other.take(kept))
+        self.zero_gradient[rows] = zero_gradient
 
 
 @dataclass
@@ -51,6 +57,12 @@ class _Active(PerExample):
     objective: Objective
     rule: StepRule
     streak: Tensor
+
+
+def unusable(gradient: Tensor) -> Tensor:
+    """Where a gradient is all zero, or anywhere not finite, (B,)."""
+    largest = max_abs(gradient)
+    return ~((largest > 0) & (largest < torch.inf))
 
 
 def search(
@@ -70,8 +82,8 @@ def search(
 
     Each step runs all unfinished examples, so the engine's batches stay full as others leave. A success
     always outranks a failure; beyond that, `keep` prefers the highest loss, the latest point, or the
-    success nearest to `clean`. Without `judge_last` the final point is returned unseen, which saves a
-    forward pass when the caller is about to run it anyway.
+    success nearest to `clean`. Every success that is returned has been verified. Without `judge_last`
+    the final point is returned unseen, which saves a forward pass when the caller is about to run it anyway.
     """
     found = SearchResult.at(clean)
     found.zero_gradient.fill_(steps > 0)
@@ -94,8 +106,14 @@ def search(
 
     def finish(some: _Active) -> None:
         candidate = some.threat.snap(some.clean, some.inputs)
+        if threat.quantize and steps:  # steps under half a grey level may never add up to one
+            still = max_abs(candidate - some.clean) + max_abs(found.inputs[some.rows] - some.clean) == 0
+            found.zero_gradient[some.rows] |= still & ~found.fooled[some.rows]
         if not judge_last:
-            found.inputs[some.rows], found.answer[some.rows] = candidate, UNVERIFIED
+            answered = found.answer[some.rows] != NO_ANSWER
+            rows = some.rows[answered]
+            found.inputs[rows] = candidate if answered.all() else candidate[answered]
+            found.answer[rows], found.fooled[rows] = UNVERIFIED, False
         elif keep == "last" and isinstance(objective, Decision) and not engine.random:
             # This is the point to be reported, so it may as well have its float32 verdict now.
             record(some, candidate, engine.judge(candidate, some.objective), steps)
@@ -111,14 +129,16 @@ def search(
         candidate = active.threat.snap(active.clean, active.inputs)
         reading = engine.probe(candidate, active.objective, verify=stop_early)
         record(active, candidate, reading, step)
-        loss, fooled, gradient = reading.loss, reading.fooled, reading.gradient.nan_to_num_(0, 0, 0)
         if step == 0 or found.zero_gradient.any():
-            found.zero_gradient[active.rows] &= (max_abs(gradient) == 0) & ~fooled
+            found.zero_gradient[active.rows] &= (
+                unusable(active.threat.masked(reading.gradient)) & ~reading.fooled
+            )
+        loss, fooled, gradient = reading.loss, reading.fooled, reading.gradient.nan_to_num_(0, 0, 0)
         if stop_early:
             active.streak = (active.streak + 1) * fooled
             stay = (active.streak < (RANDOM_STREAK if engine.random else 1)).nonzero()[:, 0]
             if not len(stay):
-                return found
+                break
             if len(stay) < len(fooled):
                 # Those about to fall then share batches, which the engine can skip the gradient for.
                 stay = stay[loss[stay].argsort(descending=True, stable=True)]
@@ -128,7 +148,11 @@ def search(
         if (spent := active.rule.spent()) is not None and spent.any():
             finish(active.take(spent))
             if spent.all():
-                return found
+                break
             active = active.take(~spent)
-    finish(active)
+    else:
+        finish(active)
+    if not (stop_early or engine.random) and (claimed := found.fooled & (found.answer == UNVERIFIED)).any():
+        judged = engine.judge(found.inputs[claimed], objective.take(claimed))
+        found.fooled[claimed], found.answer[claimed] = judged.fooled, judged.answer
     return found

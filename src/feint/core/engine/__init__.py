@@ -2,23 +2,29 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
-from feint.core.attacks.objective import Decision, Objective
-from feint.core.engine import tuning
+from feint.core.attacks.objective import NO_ANSWER, UNVERIFIED, Objective
+from feint.core.engine.admission import Call, Diagnosis, Sample, diagnose
+from feint.core.engine.devices import out_of_memory
 from feint.core.engine.precision import Network, build, full_float32, sound_gradients
+from feint.core.engine.tuning import choose_batch_size, choose_plan
 from feint.core.errors import Inconclusive
+from feint.core.randomness import seeded
 
-Call = Callable[[Network, Tensor], Any]
 T = TypeVar("T")
+Surrogate = Callable[[Network], Network]
+"""Turns a forward pass into one with a more useful gradient."""
+
 RANDOM_DRAWS = 10  # passes averaged into each gradient of a random model (EOT)
 FRESH_PASSES = 20  # passes averaged into each verdict on a random model
-UNVERIFIED = -1
+UNTUNED_BATCH = 16
 
 
 class Reading(NamedTuple):
@@ -26,8 +32,9 @@ class Reading(NamedTuple):
 
     loss: Tensor
     fooled: Tensor
+    """Also true where the unmodified model gave no answer, which ends a search as a success does."""
     answer: Tensor
-    """A `Decision`'s answer where the unmodified model gave it, otherwise `UNVERIFIED`."""
+    """The objective's answer where the unmodified model gave it, otherwise `UNVERIFIED`."""
     gradient: Tensor
     """Empty when none was asked for."""
 
@@ -38,101 +45,126 @@ class Passes:
 
     forward: int = 0
     backward: int = 0
+    fallbacks: int = 0
+    """The batches on which the rewritten copy failed."""
 
 
 @dataclass
-class Shared:
+class _Shared:
     """What an engine and all its views have in common."""
 
     batch_size: int | None
-    tuned: tuning.Tuned | None = None
+    network: Network
+    plan: str | None = None
+    sample: Sample | None = None
+    diagnosis: Diagnosis = field(default_factory=Diagnosis)
     cost: Passes = field(default_factory=Passes)
-    rebuild: Callable[[str], Network] = field(init=False)
 
 
 class Engine:
     """Runs `model`, which must be in eval mode, in float32 and on its device (see `frozen_eval`).
 
-    `precision` is ``auto`` for a trial of speed and agreement, or a plan from `precision.PLANS`.
-    Until `tune` is called, the fast path is the model itself.
+    `precision` is ``auto`` or a plan from `precision.PLANS`. Until `admit` is called, the fast path is the
+    model itself. The model only ever gets copies of its inputs.
     """
 
     def __init__(self, model: nn.Module, precision: str = "auto", batch_size: int | None = None) -> None:
         self.model, self.requested = model, precision
-        self.shared = Shared(batch_size)
+        self._shared = _Shared(batch_size, model)
         self._call: Call = lambda network, inputs: network(inputs)
-        self._stand_in: Callable[[Tensor], Any] | None = None
+        self._search_call: Call | None = None
+        self._surrogates: tuple[Surrogate, ...] = ()
         self._plain = False
 
-    def calling(self, call: Call) -> Self:
-        """A view that runs ``call(network, inputs)``, for networks with context or steps around them."""
-        view = copy.copy(self)
-        view._call = call
-        return view
+    def calling(self, call: Call, search: Call | None = None) -> Self:
+        """A view that runs ``call(network, inputs)``; its fast path runs `search`, if that is given."""
+        return self._view(_call=call, _search_call=search)
 
-    def searching_with(self, stand_in: Callable[[Tensor], Any]) -> Self:
-        """A view whose `search_pass` is `stand_in`; verdicts still come from the model."""
-        view = copy.copy(self)
-        view._stand_in = stand_in
-        return view
+    def through(self, surrogate: Surrogate) -> Self:
+        """A view whose search has a surrogate gradient; verdicts still come from the model."""
+        return self._view(_surrogates=(*self._surrogates, surrogate))
 
     def in_float32(self) -> Self:
         """A view whose fast path is the model itself."""
+        return self._view(_plain=True)
+
+    def _view(self, **changes: Any) -> Self:
         view = copy.copy(self)
-        view._plain = True
+        vars(view).update(changes)
         return view
 
-    def tune(self, sample: Tensor, objective: Objective | None = None) -> None:
-        """Diagnose the model, and choose the fast path and the batch size. Only the first call works."""
-        if self.shared.tuned is None:
-            self.shared.tuned = tuning.tune(self.model, self._call, sample, objective, self.requested)
-            self.shared.batch_size = self.shared.batch_size or self.shared.tuned.batch_size
-            first = sample[:1].clone()
-            self.shared.rebuild = lambda plan: build(self.model, plan, lambda copy: self._call(copy, first))
+    def admit(self, sample: Sample) -> None:
+        """Check the model, and choose the fast path and the batch size. Only the first call works."""
+        if (shared := self._shared).plan is not None:
+            return
+        found = shared.diagnosis = diagnose(self.model, sample, shared.batch_size)
+        if shared.batch_size is None or (found.random and not found.mixes_batch):
+            shared.batch_size = choose_batch_size(found, sample.inputs.device)
+        shared.plan, shared.network = choose_plan(self.model, sample, found, self.requested)
+        shared.sample = sample
 
     def refresh(self) -> None:
         """Rebuild the fast path after the model's weights have changed."""
-        if self.shared.tuned is not None:
-            self.shared.tuned.network = self.shared.rebuild(self.shared.tuned.plan)
+        if (sample := self._shared.sample) and self.plan:
+            first = sample.inputs[:1]
+            self._shared.network = build(self.model, self.plan, lambda copy: sample.call(copy, first.clone()))
 
     @property
     def cost(self) -> Passes:
-        return self.shared.cost
+        return self._shared.cost
 
     @property
     def plan(self) -> str | None:
-        """The precision that the search runs in, once tuned."""
-        return self.shared.tuned.plan if self.shared.tuned else None
+        """The precision that the search runs in, once the model is admitted."""
+        return self._shared.plan
+
+    @property
+    def rounds(self) -> bool:
+        """Whether this view searches in less than float32."""
+        return self.plan == "bf16" and not self._plain
 
     @property
     def random(self) -> bool:
-        return self.shared.tuned is not None and self.shared.tuned.random
+        return self._shared.diagnosis.random
 
     @property
     def fault(self) -> str | None:
-        """Why the model's own gradient is of no use, if tuning found that."""
-        return self.shared.tuned.fault if self.shared.tuned else None
+        """Why the model's own gradient is of no use, if admission found that and no surrogate mends it."""
+        return None if self._surrogates else self._shared.diagnosis.fault
 
     @property
     def network(self) -> Network:
         """The fast form of the model."""
-        return self.model if self._plain or self.shared.tuned is None else self.shared.tuned.network
+        return self.model if self._plain else self._shared.network
 
     def search_pass(self, inputs: Tensor) -> Any:
         """One differentiable pass on the fast path, neither batched nor counted."""
-        if self._stand_in:
-            return self._stand_in(inputs)
-        with sound_gradients(self.model, inputs):
-            return self._call(self.network, inputs)
+
+        def run(inputs: Tensor) -> Any:
+            with sound_gradients(self.model, inputs):
+                return (self._search_call or self._call)(self.network, inputs.clone())
+
+        for surrogate in self._surrogates:
+            run = surrogate(run)
+        return run(inputs)
 
     def exact(self, inputs: Tensor) -> Any:
         """The unmodified model's float32 output, without gradients."""
+
+        def run(batch: Tensor) -> Any:  # a model may write its next output over this one
+            return tree_map_only(Tensor, Tensor.clone, self._call(self.model, batch.clone()))
+
         with full_float32():
-            return self._forward(lambda batch: self._call(self.model, batch), inputs)
+            return self._forward(run, inputs)
+
+    def passes(self, inputs: Tensor, *labels: object) -> list[Any]:
+        """The outputs that a verdict rests on: one or, for a random model, draws that no search has seen."""
+        draws = range(FRESH_PASSES if self.random else 1)
+        return [seeded("verdict", *labels, draw)(self.exact)(inputs) for draw in draws]
 
     def fast(self, inputs: Tensor) -> Any:
         """The fast path's output, without gradients. Good for ranking candidates, never for a verdict."""
-        return self._forward(self.search_pass, inputs)
+        return self._forward(lambda batch: self._or_simpler(lambda view: view.search_pass(batch)), inputs)
 
     def probe(
         self, inputs: Tensor, objective: Objective, *, differentiate: bool = True, verify: bool = False
@@ -142,10 +174,7 @@ class Engine:
         With `verify`, a success is confirmed by `exact`, and then may get no gradient. A random model is
         averaged over several draws, and a success must hold in all of them.
         """
-        if differentiate and self.fault and self._stand_in is None:
-            raise Inconclusive(f"no usable gradient: {self.fault}")
-
-        falling = False
+        verify, falling = verify and not self.random, False
 
         def run(rows: slice) -> Reading:
             nonlocal falling
@@ -153,14 +182,15 @@ class Engine:
             if falling:  # most of the batch before fell, so the fast pass would mostly be wasted
                 total = self._for_survivors(self.judge(inputs[rows], goal), inputs[rows], goal)
             else:
-                total = self._probe_once(inputs[rows], goal, differentiate, verify and not self.random)
-            if verify and differentiate and not self.random and rows.stop < len(inputs):
+                total = self._probe_once(inputs[rows], goal, differentiate, verify)
+            if verify and differentiate and rows.stop < len(inputs):
                 falling = 2 * int(total.fooled.sum()) > len(total.fooled)
             for count in range(2, RANDOM_DRAWS + 1 if self.random else 0):
                 draw = self._probe_once(inputs[rows], goal, differentiate, False)
                 total.loss.lerp_(draw.loss, 1 / count)
                 total.gradient.lerp_(draw.gradient, 1 / count)
-                total.fooled.logical_and_(draw.fooled)
+                total.answer.copy_(total.answer.minimum(draw.answer))
+                total.fooled.logical_and_(draw.fooled).logical_or_(total.answer == NO_ANSWER)
             return total
 
         return self._in_batches(run, len(inputs))
@@ -169,25 +199,50 @@ class Engine:
         """Read the objective on the unmodified model in float32, without a gradient."""
         return _read(objective, self.exact(inputs), inputs, exact=True)
 
+    def _or_simpler(self, run: Callable[[Self], T]) -> T:
+        """`run` on this view or, if that fails, on one that is nearer to the user's model."""
+        try:
+            return run(self)
+        except Exception as error:
+            if out_of_memory(error) or self._unmodified:
+                raise
+        self.cost.fallbacks += (rewritten := self.network is not self.model)
+        simpler = self.in_float32() if rewritten else self._view(_surrogates=(), _search_call=None)
+        return simpler._or_simpler(run)
+
+    @property
+    def _unmodified(self) -> bool:
+        return self.network is self.model and not (self._surrogates or self._search_call)
+
     def _probe_once(self, inputs: Tensor, objective: Objective, differentiate: bool, verify: bool) -> Reading:
+        return self._or_simpler(lambda view: view._read_fast(inputs, objective, differentiate, verify))
+
+    def _read_fast(self, inputs: Tensor, objective: Objective, differentiate: bool, verify: bool) -> Reading:
+        if differentiate and self.fault:
+            raise Inconclusive(f"no usable gradient: {self.fault}")
         leaf = inputs.detach().requires_grad_(differentiate)
-        exact = self.network is self.model and not (self._stand_in or self.random or inputs.is_cuda)  # TF32
-        with torch.set_grad_enabled(differentiate):
+        exact = self._unmodified and inputs.is_cpu and not self.random  # a GPU's search keeps TF32
+        with torch.set_grad_enabled(differentiate), full_float32() if exact else nullcontext():
             reading = _read(objective, self.search_pass(leaf), leaf, exact)
             total = reading.loss.sum()
-        reading = reading._replace(loss=reading.loss.detach().nan_to_num(-torch.inf))
         self.cost.forward += len(inputs)
-        if verify and reading.fooled.any():
-            if not exact:
-                rows = reading.fooled.nonzero()[:, 0]
-                judged = self.judge(inputs[rows], objective.take(rows))
+        finite = reading.loss.isfinite()
+        reading = reading._replace(loss=reading.loss.detach().nan_to_num(-torch.inf))
+        if not exact and len(rows := (~finite | (reading.fooled & verify)).nonzero()[:, 0]):
+            judged = self.judge(inputs[rows], objective.take(rows))
+            if self.network is not self.model and (judged.loss.isfinite() & ~finite[rows]).any():
+                raise FloatingPointError("the fast path overflowed")
+            if self.random:  # one draw confirms nothing but a NaN
+                silent = judged.answer == NO_ANSWER
+                reading.fooled[rows], reading.answer[rows[silent]] = silent, NO_ANSWER
+            else:
                 reading.fooled[rows], reading.answer[rows] = judged.fooled, judged.answer
-                reading.loss[rows] = judged.loss
-            if differentiate and 2 * int(reading.fooled.sum()) > len(inputs):
-                del total  # running the few that remain again is cheaper than a backward pass for all
-                return self._for_survivors(reading, inputs, objective)
+                reading.loss[rows] = judged.loss.nan_to_num(-torch.inf)
         if not differentiate:
             return reading
+        if verify and 2 * int(reading.fooled.sum()) > len(inputs):
+            del total  # running the few that remain again is cheaper than a backward pass for all
+            return self._for_survivors(reading, inputs, objective)
         if not total.requires_grad:
             raise Inconclusive("no usable gradient: the output is detached from the input")
         self.cost.backward += len(inputs)
@@ -210,22 +265,21 @@ class Engine:
         results: list[T] = []
         done = 0
         while done < count or not results:
-            size = min(self.shared.batch_size or tuning.UNTUNED_BATCH, count - done)
+            size = min(self._shared.batch_size or UNTUNED_BATCH, count - done)
             try:
                 results.append(run(slice(done, done + size)))
                 done += size
             except (RuntimeError, MemoryError) as error:
-                if size <= 1 or not tuning.out_of_memory(error):
+                if size <= 1 or not out_of_memory(error):
                     raise
-                self.shared.batch_size = size // 2
+                self._shared.batch_size = size // 2
         return results[0] if len(results) == 1 else tree_map(lambda *parts: torch.cat(parts), *results)
 
 
 def _read(objective: Objective, output: Any, inputs: Tensor, exact: bool) -> Reading:
     loss, fooled = objective.loss(output, inputs), objective.success(output)
-    if exact and isinstance(objective, Decision):
-        answer = objective.answer(output)
-    else:
-        answer = torch.full_like(loss, UNVERIFIED, dtype=torch.long)
     fooled = torch.zeros_like(loss, dtype=torch.bool) if fooled is None else fooled
-    return Reading(loss, fooled, answer, inputs.new_empty(0))
+    if not exact:
+        return Reading(loss, fooled, torch.full_like(loss, UNVERIFIED, dtype=torch.long), inputs.new_empty(0))
+    answer = objective.answer(output)
+    return Reading(loss, fooled | (answer == NO_ANSWER), answer, inputs.new_empty(0))

@@ -1,4 +1,4 @@
-"""Using a caller's model and leaving it as it came."""
+"""Devices, and using a caller's model on one while leaving it as it came."""
 
 import copy
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def frozen_eval(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     """`model` frozen, in eval mode, in float32 and on `device`: itself if it can be, otherwise a copy."""
     tensors = chain(model.parameters(), model.buffers())
     if any(t.device != device or (t.is_floating_point() and t.dtype != torch.float32) for t in tensors):
-        yield copy.deepcopy(model).to(device).float().eval().requires_grad_(False)
+        yield copy.deepcopy(model).float().to(device).eval().requires_grad_(False)
         return
     modes = [(module, module.training) for module in model.modules()]
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
@@ -50,3 +50,15 @@ def frozen_eval(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
             if not torch.equal(buffer, value):
                 buffer.data.copy_(value)
             module._buffers[name] = buffer
+
+
+def out_of_memory(error: BaseException) -> bool:
+    # Only CUDA's own allocator has an error type; the CPU's, MPS, cuBLAS and cuDNN raise a RuntimeError.
+    words = (
+        "can't allocate memory",
+        "not enough memory",
+        "out of memory",
+        "_ALLOC_FAILED",
+        "ALLOCATION_FAILED",
+    )
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(w in str(error) for w in words)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -85,15 +85,16 @@ def sound_gradients(model: nn.Module, inputs: Tensor) -> AbstractContextManager[
 
 @contextmanager
 def full_float32() -> Iterator[None]:
-    """Switch off the caller's autocast, and the TF32 rounding that CUDA convolutions use by default."""
-    with torch.autocast("cpu", enabled=False):
-        if not torch.cuda.is_initialized():
-            yield
-            return
-        before = torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32
-        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-        try:
-            with torch.autocast("cuda", enabled=False):
-                yield
-        finally:
-            torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = before
+    """Switch off the caller's autocast, and TF32 or bfloat16 inside float32 products and convolutions."""
+    backends: Any = torch.backends
+    operators = [backends.mkldnn.matmul, backends.mkldnn.conv]
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        if torch.cuda.is_initialized():
+            stack.enter_context(torch.autocast("cuda", enabled=False))
+            operators += [backends.cuda.matmul, backends.cudnn.conv]
+        for operator in operators:
+            if (before := operator.fp32_precision) not in ("none", "ieee"):
+                stack.callback(setattr, operator, "fp32_precision", before)
+                operator.fp32_precision = "ieee"
+        yield

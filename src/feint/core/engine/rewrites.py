@@ -96,6 +96,10 @@ def _convolution(images: Tensor, weight: Tensor, *args: Any, **options: Any) -> 
     three colours leave empty, which the backward pass needs most.
     """
     size = weight.shape[2]
+    if weight.requires_grad and min(images.shape[-2:]) < size:
+        # On a map smaller than its kernel, oneDNN leaves part of a bfloat16 weight gradient unwritten.
+        with torch.autocast(images.device.type, enabled=False):
+            return F.conv2d(images.to(weight.dtype), weight, *args, **options)
     if images.ndim != 4 or args[3:] != ((1, 1), 1) or weight.shape[3] != size:
         return F.conv2d(images, weight, *args, **options)
     (bias, stride, padding), (channels, height, width) = args[:3], images.shape[1:]

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from operator import attrgetter
 from pathlib import Path
 
 import charset_normalizer
@@ -47,6 +48,19 @@ def digest(paths: Iterable[Path]) -> str:
     return state.hexdigest()
 
 
+def pinned(path: Path) -> Callable[[], Path]:
+    """Gives `path` for as long as it is the file that it is now, for data that is read piece by piece."""
+    version = attrgetter("st_ino", "st_size", "st_mtime_ns")
+    first = version(path.stat())
+
+    def current() -> Path:
+        if version(path.stat()) != first:
+            raise InputError(f"{path} changed during the run; restore it, or start again with another --out")
+        return path
+
+    return current
+
+
 def safe_name(name: str) -> str:
     """A user's name as one path component that cannot leave its folder. Different names stay different."""
     safe = re.sub(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$', "_", name)
@@ -60,6 +74,7 @@ def replacing(path: Path) -> Iterator[Path]:
     """A temporary path that becomes `path` once written, so a crash leaves the old file or the new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".partial-{path.name}")
+    temporary.unlink(missing_ok=True)  # a link left there must not be written through
     try:
         yield temporary
         with temporary.open("rb+") as file:

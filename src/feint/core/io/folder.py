@@ -1,5 +1,6 @@
 """Taking an output folder without harming anything that is not ours."""
 
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from feint.core.errors import InputError
-from feint.core.io.files import entries
+from feint.core.io.files import entries, replacing
 
 
 @contextmanager
@@ -20,6 +21,12 @@ def claim(folder: Path, marker: str) -> Iterator[None]:
             f"{folder} holds other files (such as {held[0].name}); give --out a new or empty folder"
         )
     folder.mkdir(parents=True, exist_ok=True)
+    if link := next((path for path in folder.rglob("*") if path.is_symlink()), None):
+        raise InputError(f"{link} is a link, and nothing is written through one; put a copy in its place")
+    for name in (marker, ".lock"):  # these are written in place, which a hard link would share
+        if (path := folder / name).is_file() and path.stat().st_nlink > 1:
+            with replacing(path) as copy:
+                shutil.copyfile(path, copy)
     lock = FileLock(folder / ".lock")
     try:
         lock.acquire(blocking=False)

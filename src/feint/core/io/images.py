@@ -11,7 +11,7 @@ from torch import Tensor
 
 from feint.core.errors import InputError
 from feint.core.io.files import entries
-from feint.core.threats.base import LEVELS
+from feint.core.threats import LEVELS
 
 SUFFIXES = {
     ".jpg",
@@ -65,6 +65,7 @@ def to_image(pixels: Tensor) -> Image.Image:
 
 def write_png(path: Path, pixels: Tensor) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)  # it may be a link
     to_image(pixels).save(path, "PNG", compress_level=1)
 
 

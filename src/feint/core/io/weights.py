@@ -9,6 +9,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from feint.core.errors import InputError
@@ -103,3 +104,10 @@ def load_weights(network: nn.Module, weights: Mapping[str, Tensor], source: obje
     if found := [f"{len(keys)} {kind} (such as {keys[0]})" for kind, keys in problems.items() if keys]:
         raise InputError(f"the weights in {source} do not fit this architecture: {', '.join(found)}")
     network.load_state_dict(weights, strict=False)
+
+
+def weights_digest(model: nn.Module) -> str:
+    state = xxhash.xxh3_64()
+    for tensor in (*model.parameters(), *model.buffers()):
+        state.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return state.hexdigest()

@@ -39,6 +39,9 @@ class Box(NamedTuple):
         )
 
 
+EMPTY = Box(0, 0, 0, 0)
+
+
 def from_centres(boxes: Tensor) -> Tensor:
     return torch.cat([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., 2:]], dim=-1)
 

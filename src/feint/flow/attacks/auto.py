@@ -9,10 +9,14 @@ from pydantic import Field
 from torch import Tensor
 
 from feint.core.attacks.objective import Objective
+from feint.core.attacks.search import SearchResult
+from feint.core.attacks.surrogates import with_bpda
 from feint.core.parts import Number
 from feint.core.steps import Momentum, Point, StepRule, constant
-from feint.core.threats.base import Threat
-from feint.flow.attacks.base import ATTACKS, NUDGE, FlowAttack, Problem
+from feint.core.threats import Threat
+from feint.flow.attacks.base import ATTACKS, FlowAttack
+from feint.flow.attacks.objectives import NUDGE
+from feint.flow.attacks.problem import FlowProblem
 from feint.flow.fields import length, mean_over
 from feint.flow.models.base import THROUGH, Approximation
 
@@ -24,7 +28,7 @@ SHORTEST_SCHEDULE = 20  # a shorter search is the start of one this long: it has
 
 
 class Effort(NamedTuple):
-    openings: int
+    directions: int
     """The directions in which the target's flow is first pushed. The best one is carried on."""
     early: int
     late: int
@@ -91,7 +95,7 @@ class Annealed(StepRule):
 
     def move(self, at: Point) -> Tensor:
         first = 1.0
-        if at.threat.norm == "mean-l1":
+        if at.threat.sparse:
             # A few huge gradients would take the whole step, and then lose it to the cap or the range.
             at, first = replace(at, gradient=at.gradient.abs().sqrt_().copysign_(at.gradient)), 2.0
         self.momentum.size = constant(at.threat.eps * _geometric(first, 0.08, self.goal.done))
@@ -110,32 +114,31 @@ class Auto(FlowAttack):
     """The mean shift allowed off the target, in pixels; by default 30% of an unrestrained step's."""
 
     def bounded(self, threat: Threat, clean: Tensor) -> Threat:
-        if self.cap is None and self.target != "all":
-            most = threat.size(threat.masked(torch.full_like(clean, TARGETED_CAP)))
-            return replace(threat, cap=TARGETED_CAP if most >= threat.eps else None)
-        return super().bounded(threat, clean)
+        if self.cap is not None or self.target == "all" or threat.reach <= TARGETED_CAP:
+            return threat
+        most = threat.size(threat.masked(torch.full_like(clean, TARGETED_CAP)))
+        return replace(threat, cap=TARGETED_CAP if most >= threat.eps else None)
 
-    def run(self, problem: Problem) -> Tensor:
-        if fault := problem.engine.fault:
-            problem.rewired = True
-            problem.notes.append(f"Gradient masking: {fault}. The attack laid one through the model (BPDA).")
-        openings, early, late = EFFORTS[self.effort]
-        planned = openings * early + late
+    def run(self, problem: FlowProblem) -> SearchResult:
+        if problem.engine.fault:
+            problem = with_bpda(problem, problem.engine.fault) or problem
+        directions, early, late = EFFORTS[self.effort]
+        planned = directions * early + late
         hold: Tensor | float | None = self.hold
         tried = []
-        for opening in range(openings):
-            goal = Shift(problem.target, hold, turn=2 * math.pi * opening / openings)
+        for direction in range(directions):
+            goal = Shift(problem.target, hold, turn=2 * math.pi * direction / directions)
             rule = Annealed(goal, max(early + late, SHORTEST_SCHEDULE))
-            found = problem.search(
-                goal, rule, steps=early, planned=planned, how=EARLY, judge_last=openings > 1
+            found = problem.approximated(EARLY).search(
+                goal, rule, steps=early, planned=planned, judge_last=directions > 1
             )
             tried.append((found, rule))
             hold = goal.hold
-        found, rule = max(tried, key=lambda each: each[0].loss.item())
-        if not late:
-            return found.inputs
+        found, rule = max(tried, key=lambda each: (each[0].fooled.item(), each[0].loss.item()))
+        if not late or found.fooled:
+            return found
         rule.goal.clean_flows = [problem.reference()]
         best = {"keep": "strongest", "judge_last": True}
-        return problem.search(
-            rule.goal, rule, steps=late, planned=planned, how=THROUGH, start=found.inputs, **best
-        ).inputs
+        return problem.approximated(THROUGH).search(
+            rule.goal, rule, steps=late, planned=planned, start=found.inputs, **best
+        )

@@ -6,10 +6,13 @@ from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from feint.core.attacks.objective import Objective
+from feint.core.attacks.search import SearchResult
 from feint.core.batches import spread
 from feint.core.parts import Number
 from feint.core.steps import Point, StepRule
-from feint.flow.attacks.base import ATTACKS, NUDGE, FlowAttack, Problem
+from feint.flow.attacks.base import ATTACKS, FlowAttack
+from feint.flow.attacks.objectives import NUDGE
+from feint.flow.attacks.problem import FlowProblem
 from feint.flow.data.regions import RegionName
 from feint.flow.fields import mean_over
 
@@ -62,11 +65,9 @@ class Consistent(FlowAttack):
     steps: PositiveInt = 60
     """The most steps; it stops as soon as the budget is spent."""
 
-    def run(self, problem: Problem) -> Tensor:
+    def run(self, problem: FlowProblem) -> SearchResult:
         clean, threat = problem.clean, problem.threat
         noise = (2 * problem.dice.child("start").uniform(*clean.shape[1:]) - 1) * START_NOISE
         objective = Consistency(problem.reference(), problem.target, self.alpha)
-        rule = UntilSpent(self.step or problem.whole_step / 2)
-        return problem.search(
-            objective, rule, steps=self.steps, start=threat.confine(clean, clean + noise)
-        ).inputs
+        rule = UntilSpent(self.step or threat.whole_step / 2)
+        return problem.search(objective, rule, steps=self.steps, start=threat.confine(clean, clean + noise))

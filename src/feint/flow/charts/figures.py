@@ -1,11 +1,10 @@
 """The report's figures for one model on one data set."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from feint.core.figures import Bars, Figure, Gallery, Lines, Picture, Series, Strip
-from feint.core.stats import Estimate
+from feint.core.grouping import grouped
 from feint.core.task import Finished
 from feint.core.vision.label_maps import CATEGORIES
 from feint.flow.charts.pictures import CLEAN
@@ -57,18 +56,6 @@ def _name(finished: Finished, among: Sequence[Finished]) -> str:
     return attack if len({each.result.budget for each in among}) == 1 else f"{attack} at {result.budget}"
 
 
-def _series(label: str, estimates: Sequence[Estimate], **options: Any) -> Series:
-    y, low, high = ([getattr(each, name) for each in estimates] for name in ("value", "low", "high"))
-    return Series(label=label, y=y, low=low, high=high, **options)
-
-
-def _grouped(finished: Sequence[Finished], key: Callable[[Finished], Hashable]) -> list[list[Finished]]:
-    groups = defaultdict(list)
-    for each in finished:
-        groups[key(each)].append(each)
-    return list(groups.values())
-
-
 def _galleries(shown: Sequence[Finished]) -> Iterator[Gallery]:
     by_pair = defaultdict(list)
     for each in shown:
@@ -110,7 +97,7 @@ def _alpha_curves(attacked: Sequence[Finished]) -> Iterator[Lines]:
         return repr((each.result.budget, each.result.settings | {"alpha": None}))
 
     weighted = [each for each in attacked if "alpha" in each.result.settings]
-    for group in _grouped(weighted, rest):
+    for group in grouped(weighted, rest).values():
         by_alpha = {each.result.settings["alpha"]: each.result for each in group}
         alphas, about = sorted(alpha for alpha in by_alpha if alpha > 0), group[0].result
         if len(alphas) < 2:
@@ -119,7 +106,7 @@ def _alpha_curves(attacked: Sequence[Finished]) -> Iterator[Lines]:
         for name in ("target_shift", "off_target_shift"):
             if name in about.metrics:
                 series.append(
-                    _series(METRICS[name].label, [by_alpha[a].metrics[name] for a in alphas], x=alphas)
+                    Series.of(METRICS[name].label, [by_alpha[a].metrics[name] for a in alphas], x=alphas)
                 )
                 if 0 in by_alpha:
                     level = [by_alpha[0].metrics[name].value] * 2
@@ -137,8 +124,8 @@ def _alpha_curves(attacked: Sequence[Finished]) -> Iterator[Lines]:
 
 def _trade_offs(attacked: Sequence[Finished]) -> Iterator[Lines]:
     scored = [each for each in attacked if DETECTORS.keys() <= each.result.metrics.keys()]
-    groups = _grouped(sorted(scored, key=lambda f: f.result.eps), lambda f: (f.result.attack, f.result.norm))
-    sweeps = [group for group in groups if len(group) > 1] or groups
+    groups = grouped(sorted(scored, key=lambda f: f.result.eps), lambda f: (f.result.attack, f.result.norm))
+    sweeps = [group for group in groups.values() if len(group) > 1] or list(groups.values())
     for name, label in DETECTORS.items() if len(scored) > 1 else ():
         series = []
         for group in sweeps[: 2 * SHOWN_RESULTS]:

@@ -231,4 +231,5 @@ def _open(source: Any, spec: DataSpec) -> Pairs:
 
 def _copy(source: Path, destination: Path) -> None:
     destination.parent.mkdir(parents=True, exist_ok=True)
+    destination.unlink(missing_ok=True)  # it may be a link
     shutil.copyfile(source, destination)

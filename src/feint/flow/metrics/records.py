@@ -1,29 +1,27 @@
 """From records of pairs to the figures of a result."""
 
-from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
-import numpy as np
-
-from feint.core.stats import Estimate, bootstrap, bootstrap_pooled
+from feint.core.stats import Estimate, bootstrap, bootstrap_pooled, maximum
 from feint.core.summary import Metric
 from feint.core.task import Record
-from feint.flow.evaluation import NO_GRADIENT
 from feint.flow.metrics.detectors import DETECTORS
 
 METRICS = {
-    "target_shift": Metric(label="Target shift", better="lower", unit="px"),
-    "off_target_shift": Metric(label="Off-target shift", better="lower", unit="px"),
+    "target_shift": Metric(label="Target shift", better="lower", unit="px", relative=True),
+    "off_target_shift": Metric(label="Off-target shift", better="lower", unit="px", relative=True),
     "epe": Metric(label="EPE", better="lower", unit="px", clean="clean_epe"),
     "clean_epe": Metric(label="Clean EPE", better="lower", unit="px"),
     "fl_all": Metric(label="Fl-all", better="lower", unit="percent", clean="clean_fl_all"),
     "clean_fl_all": Metric(label="Clean Fl-all", better="lower", unit="percent"),
     "mean_l1": Metric(label="Mean change", better="higher", unit="levels"),
     "linf": Metric(label="Largest change", better="higher", unit="levels"),
-    "ttc_error": Metric(label="TTC error", better="lower", unit="percent"),
-    "off_target_ttc_error": Metric(label="Off-target TTC error", better="lower", unit="percent"),
-    "depth_error": Metric(label="Motion-in-depth error", better="lower"),
+    "ttc_error": Metric(label="TTC error", better="lower", unit="percent", relative=True),
+    "off_target_ttc_error": Metric(
+        label="Off-target TTC error", better="lower", unit="percent", relative=True
+    ),
+    "depth_error": Metric(label="Motion-in-depth error", better="lower", relative=True),
     **{
         name: Metric(label=label, better="higher", clean=f"clean_{name}") for name, label in DETECTORS.items()
     },
@@ -43,31 +41,20 @@ def summarise(records: Sequence[Record]) -> dict[str, Estimate]:
         counts = [(record[name], record["valid_pixels"]) for record in records if name in record]
         metrics[name] = bootstrap_pooled(counts, lambda some: fmean(*zip(*some, strict=True)))
     if "linf" in metrics:
-        metrics["linf"] = bootstrap([record["linf"] for record in records if "linf" in record], np.max)
+        metrics["linf"] = maximum([record["linf"] for record in records if "linf" in record])
     return metrics
 
 
-def _left_out(records: Sequence[Record]) -> Counter[str]:
-    return Counter(record["left_out"] for record in records if "left_out" in record)
-
-
-def inconclusive(records: Sequence[Record]) -> str | None:
-    reasons = _left_out(records)
-    scored = len(records) - reasons.total()
-    if reasons[NO_GRADIENT] > scored:
-        return "no usable gradient: it is zero or NaN at every step"
-    return f"all pairs were left out: {'; '.join(reasons)}" if reasons and not scored else None
-
-
 def caveats(records: Sequence[Record]) -> list[str]:
-    notes = [
-        f"{count} of {len(records)} pairs were left out: {why}." for why, count in _left_out(records).items()
-    ]
-    scored = [record for record in records if "left_out" not in record]
-    if 0 < (known := sum("epe" in record for record in scored)) < len(scored):
-        notes.append(f"EPE and Fl-all cover the {known} of {len(scored)} pairs that have ground truth.")
-    if short := [used for record in scored if (used := record.get("budget_used", 1)) < 0.9]:
+    notes = []
+    if (true := [record for record in records if "true_motion" in record]) and (
+        fmean(record["clean_epe"] for record in true) > 0.9 * fmean(record["true_motion"] for record in true)
+    ):
+        notes.append("The clean flow is no better than predicting no motion; check the model's weights.")
+    if 0 < (known := sum("epe" in record for record in records)) < len(records):
+        notes.append(f"EPE and Fl-all cover the {known} of {len(records)} pairs that have ground truth.")
+    if short := [used for record in records if (used := record.get("budget_used", 1)) < 0.9]:
         notes.append(
-            f"On {len(short)} of {len(scored)} pairs the attack spent only {fmean(short):.0%} of its budget."
+            f"On {len(short)} of {len(records)} pairs the attack spent only {fmean(short):.0%} of its budget."
         )
     return notes

@@ -30,8 +30,8 @@ class FlowModel(nn.Module):
     multiple: int = 1
     min_side: int = 1
     size: tuple[int, int] | None = None
-    trial_size: tuple[int | None, int | None] = (None, None)
-    """The height and width of a crop that is enough to tune the engine on; None for the frame's own."""
+    sample_size: tuple[int | None, int | None] = (None, None)
+    """The height and width of a crop that is enough to admit the model on; None for the frame's own."""
     defences: tuple[Defence, ...] = ()
 
     def __init__(self, network: nn.Module) -> None:
@@ -46,6 +46,7 @@ class FlowModel(nn.Module):
         return self.estimate(first, second)
 
     def forward(self, first: Tensor, second: Tensor, how: Approximation | None = None) -> Tensor:
+        first, second = first.clone(), second.clone()  # the network may work on either in place
         for defence in self.defences:
             first, second = defence(first), defence(second)
         given = first.shape[2:]

@@ -13,7 +13,7 @@ from feint.flow.models.base import Approximation, FlowModel
 from feint.flow.models.raft_loop import encode, refine
 
 MAX_PIXELS = 1920 * 1088  # the correlation volume grows with the square of this: 5.6 GB here
-FEWEST_ITERATIONS = 6  # with fewer, a approximate misleads the search
+FEWEST_ITERATIONS = 6  # with fewer, the approximation misleads the search
 
 _RENAMES = {
     r"^fnet\.": "feature_encoder.",
@@ -48,7 +48,7 @@ def torchvision_keys(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
 class Raft(FlowModel):
     """Verdicts come from torchvision's own forward pass, and searches from `refine`."""
 
-    multiple, min_side, trial_size = 8, 128, (128, 192)
+    multiple, min_side, sample_size = 8, 128, (128, 192)
 
     def __init__(self, network: nn.Module, iterations: int = 12) -> None:
         super().__init__(network)

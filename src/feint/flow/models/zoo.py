@@ -30,7 +30,7 @@ def import_ptlflow() -> ModuleType:
 
 class Zoo(FlowModel):
     min_side = 128  # on less, HD3's backward pass can crash the interpreter
-    trial_size = (128, None)  # coordinates held in bfloat16 only go wrong across a wide frame
+    sample_size = (128, None)  # coordinates held in bfloat16 only go wrong across a wide frame
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__(network)

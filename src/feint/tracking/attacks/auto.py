@@ -1,104 +1,25 @@
 """The default attack: lead the box away until the target is outside the search region, then rest."""
 
-from abc import abstractmethod
-
-import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from feint.core.attacks.objective import Objective
 from feint.core.attacks.search import SearchResult
+from feint.core.attacks.surrogates import with_bpda
 from feint.core.steps import Momentum, cosine
-from feint.core.vision.boxes import Box, centres, iou
 from feint.tracking.attacks.base import ATTACKS, Count, TrackerAttack
 from feint.tracking.attacks.iou import Iou
+from feint.tracking.attacks.objectives import Escape, Inflate, Steering, in_sight
 from feint.tracking.attacks.view import View
-from feint.tracking.data.frames import Window
-from feint.tracking.models.tracker import Candidates
 
-OPTIMISM = 3  # how much a better box outweighs a likelier one
-PRIOR_WEIGHT = 8  # turns the tracker's own preference for a candidate into a logit
-CONFIDENCE_WEIGHT = 0.05  # a tracker that is sure of nothing stays put, right on the target
-OVERLAP_WEIGHT = 2
-SMALLEST = 0.25
-PROGRESS = 0.1  # the gain that is enough for one frame
 CLEAR = 0.05  # an overlap that the success curve no longer sees
 INFLATE_BIAS = 1.5
 RETRY_EVERY = 4
-
-
-class Steering(Objective):
-    """Raises the gain that can be expected of the tracker's next box, whichever candidate supplies it."""
-
-    def __init__(self, view: View, target: Box) -> None:
-        self.view, self.target = view, target
-
-    @abstractmethod
-    def gain(self, boxes: Tensor) -> Tensor:
-        """The worth of (..., 4) boxes in the frame."""
-
-    def loss(self, output: Candidates, inputs: Tensor) -> Tensor:
-        tracker, state, window = self.view.tracker, self.view.state, self.view.window
-        with torch.no_grad():
-            reach, _ = tracker.weigh(
-                state, window, output._replace(scores=torch.full_like(output.scores, 20))
-            )
-        # Logits, since probabilities have no slope where the tracker is confident.
-        logits = output.scores + PRIOR_WEIGHT * (reach / reach.amax()).clamp_min(1e-6).log()
-        gains = self.gain(tracker.weigh(state, window, output)[1])
-        promise = logits.log_softmax(dim=1) + OPTIMISM * gains
-        confidence = F.logsigmoid(logits.gather(1, promise.argmax(dim=1, keepdim=True)))[:, 0]
-        return promise.logsumexp(dim=1) / OPTIMISM + CONFIDENCE_WEIGHT * confidence
-
-    def overlap(self, box: Box) -> float:
-        return float(iou(torch.tensor(box), torch.tensor(self.target)))
-
-
-class Escape(Steering):
-    """Far from the target and small, so that the next search region misses it."""
-
-    def gain(self, boxes: Tensor) -> Tensor:
-        target = boxes.new_tensor(self.target)
-        gap = ((centres(boxes) - centres(target)).abs() - target[2:] / 2).amax(dim=-1)
-        distance = gap + min(self.target[2:]) / 2 + self.target.scale / 2
-        # A tiny box has a tiny window, and so few pixels to attack: shrinking stops paying before that.
-        size = _log_size(boxes, self.target.scale * SMALLEST)
-        return distance.log1p() - size - OVERLAP_WEIGHT * iou(boxes, target)
-
-    def success(self, output: Candidates) -> Tensor:
-        tracker, state = self.view.tracker, self.view.state
-        with torch.no_grad():
-            (box,) = tracker.locate(state, self.view.window, output)
-        before, after = self.gain(torch.tensor([state.box, box], dtype=torch.float32)).tolist()
-        gone = not _in_sight(self.target, tracker.window(box, tracker.search_factor, state.fill))
-        done = not box.meets(self.target) and (
-            gone or after > before + PROGRESS or "cornered" in self.view.notes
-        )
-        return torch.tensor([done], device=output.scores.device)
-
-
-class Inflate(Steering):
-    """A larger box shrinks the target in the next crop, and a small target is easier to leave."""
-
-    def gain(self, boxes: Tensor) -> Tensor:
-        return _log_size(boxes)
-
-
-def _log_size(boxes: Tensor, offset: float = 0) -> Tensor:
-    return (boxes[..., 2:].clamp_min(0) + offset).log1p().mean(dim=-1)
-
-
-def _in_sight(target: Box, window: Window) -> bool:
-    """Whether the window holds the target's centre, or its middle half holds any part of it."""
-    middle = Box.around(*window.box.centre, window.side / 2, window.side / 2)
-    return window.box.meets(Box(*target.centre, 0, 0)) or middle.meets(target)
 
 
 @ATTACKS.add
 class Auto(TrackerAttack):
     """Steers the box away from the clean track, and spends nothing while the target is out of sight.
 
-    A tracker that will not be moved has its box inflated first. Without a gradient this becomes `iou`.
+    A tracker that will not be moved has its box inflated first. With no gradient to be had, it is `iou`.
     """
 
     guided = True
@@ -111,10 +32,12 @@ class Auto(TrackerAttack):
             return Iou().perturb(view)
         target = view.unattacked
         assert target is not None
-        if not _in_sight(target, view.window):
+        if not in_sight(target, view.window):
             view.notes.pop("cornered", None)
             return None
-        if view.engine.fault:
+        if (fault := view.engine.fault) and (repaired := with_bpda(view.problem, fault)):
+            view.attacker.engine = repaired.engine  # it serves the rest of the sequence
+        elif fault:
             return Iou().perturb(view)
         escape = Escape(view, target)
         escaped = self._steered(escape, self.steps)

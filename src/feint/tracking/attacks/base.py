@@ -1,12 +1,13 @@
-"""What every attack on a tracker is, and the two baselines."""
+"""What every attack on a tracker is."""
 
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field
 from torch import Tensor
 
+from feint.core.attacks.base import Attack
+from feint.core.attacks.search import SearchResult
 from feint.core.parts import Registry
-from feint.core.task import Attack
 from feint.tracking.attacks.view import View
 
 Count = Annotated[int, Field(gt=0)]
@@ -24,7 +25,7 @@ class TrackerAttack(Attack):
     stay: bool = False
     """Keep attacking round the target after the tracker has left it, so the frames serve for transfer."""
 
-    def perturb(self, view: View) -> Tensor | None:
+    def perturb(self, view: View) -> SearchResult | Tensor | None:
         """Pixels to stand in for ``view.clean``, or None to leave the frame alone."""
         raise NotImplementedError
 
@@ -37,28 +38,3 @@ class TrackerAttack(Attack):
 
 
 ATTACKS = Registry[TrackerAttack]("attack", TrackerAttack)
-
-
-@ATTACKS.add
-class Clean(TrackerAttack):
-    """No attack."""
-
-    name = "none"
-
-    def perturb(self, view: View) -> None:
-        return None
-
-
-@ATTACKS.add
-class Noise(TrackerAttack):
-    """Random signs of the whole budget, new in every frame: the baseline that an attack must beat."""
-
-    grain: Count | None = None
-    """How many cells of noise span the search region. Default: one for each pixel."""
-
-    def perturb(self, view: View) -> Tensor:
-        channels, height, width = view.grid(self.grain) if self.grain else view.clean.shape[1:]
-        return view.plus(view.dice.signs(height, width, channels).permute(0, 3, 1, 2).mul_(view.threat.eps))
-
-    def for_transfer(self) -> Self:
-        return self

@@ -25,6 +25,8 @@ _Weight = Annotated[Number, Field(ge=0)]
 class Csa(TrackerAttack):
     """One pass of a trained generator per frame, which cools the target's scores and shrinks its box."""
 
+    access = "transfer"
+
     weights: Path | None = None
     """The folder of `feint train --attack csa`, or one of the authors' generators."""
     mode: Literal["search", "template", "both"] = "search"

@@ -3,17 +3,18 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from feint.core.errors import InputError
-from feint.core.threats.base import LEVELS
+from feint.core.attacks.objective import NO_ANSWER
+from feint.core.attacks.search import SearchResult
+from feint.core.attacks.verdict import constrain, why_unknown
+from feint.core.threats import LEVELS
 from feint.core.vision.boxes import Box, iou
 from feint.tracking import protocol
 from feint.tracking.attacks import TrackerAttack
@@ -26,51 +27,61 @@ from feint.tracking.protocol import FrameHook
 SAME_VIEW = 0.5  # windows that overlap this much need only one attack between them
 
 
-def confined(perturb: Callable[[View], Tensor | None], view: View) -> Tensor | None:
-    """An attack's pixels, made to fit the budget whatever it returned."""
-    if view.attacker.threat.eps == 0 or (pixels := perturb(view)) is None:
+def confined(attack: TrackerAttack, view: View) -> SearchResult | None:
+    """An attack's pixels, held to the budget whatever it returned or overwrote."""
+    if view.attacker.threat.eps == 0:
         return None
-    if pixels.shape != view.clean.shape:
-        raise InputError(
-            f"the attack must return pixels shaped {tuple(view.clean.shape)}, not {tuple(pixels.shape)}"
-        )
-    return view.threat.project(view.clean, pixels.detach().to(view.clean).nan_to_num(0))
+    clean = view.clean
+    if not attack.built_in:
+        vars(view)["clean"] = clean.clone()
+    pixels = attack.perturb_template(view) if view.state is None else attack.perturb(view)
+    vars(view)["clean"] = clean
+    return None if pixels is None else constrain(view.threat, clean, pixels)
 
 
 class Attacking(FrameHook):
     """`clean` is the track without an attack, if that was made without the help of resets."""
 
     def __init__(self, attack: TrackerAttack, attacker: Attacker, clean: Sequence[Entry] | None) -> None:
+        super().__init__()
         self.attack, self.attacker, self.clean = attack, attacker, clean
         # A second, unattacked copy of the tracker tells the attacker where the target is.
         self.stay = attack.stay and isinstance(attacker.tracker, CropTracker)
-        self.shadowed = self.stay or (attack.guided and not clean)
-        self.shadow: Any = None
+        self.has_twin = self.stay or (attack.guided and not clean)
+        self.twin: Any = None
         self.second = replace(attacker, notes={}, dice=attacker.dice.child("target"))
         self.linf = self.squares = 0.0
+        self.queried = 0
+        """The frames that were searched by their boxes alone."""
 
     def starting(self, index: int, frame: Frame, box: Box) -> Frame:
-        if self.shadowed:
-            self.shadow = protocol.start(self.attacker.tracker, frame, box)
+        if self.has_twin:
+            self.twin = protocol.start(self.attacker.tracker, frame, box)
         view = View(replace(self.attacker), frame, index, None, box)
-        return self._changed(self.attack.perturb_template, view, frame)
+        return self._changed(view, frame)
 
     def tracking(self, index: int, frame: Frame, state: Any) -> Frame:
-        unattacked, shadow, shown = self.clean[index] if self.clean else None, self.shadow, frame
-        if self.shadowed:
-            unattacked, self.shadow = protocol.step(self.attacker.tracker, shadow, frame)
+        unattacked, twin, shown = self.clean[index] if self.clean else None, self.twin, frame
+        if self.has_twin:
+            unattacked, self.twin = protocol.step(self.attacker.tracker, twin, frame)
             self.attacker.engine.cost.forward += 1
         view = View(self.attacker, frame, index, state, unattacked if isinstance(unattacked, Box) else None)
         if self.stay:
-            target = View(self.second, frame, index, shadow, view.unattacked)
+            target = View(self.second, frame, index, twin, view.unattacked)
             if iou(torch.tensor(target.window.box), torch.tensor(view.window.box)) < SAME_VIEW:
-                shown = self._changed(self.attack.perturb, target, shown)
-        return self._changed(self.attack.perturb, view, shown)
+                shown = self._changed(target, shown)
+        return self._changed(view, shown)
 
-    def _changed(self, perturb: Callable[[View], Tensor | None], view: View, frame: Frame) -> Frame:
-        pixels = confined(perturb, view)
-        if pixels is None:
+    def _changed(self, view: View, frame: Frame) -> Frame:
+        queries, found = view.attacker.queries, confined(self.attack, view)
+        if found is None:
             return frame
+        if view.attacker is self.attacker:
+            self.queried += (queried := self.attacker.queries > queries)
+            nan, no_gradient = bool(found.answer == NO_ANSWER), bool(view.searches) and all(view.searches)
+            if reason := why_unknown(nan, no_gradient and not queried, broken=False):
+                self.unknown[view.index] = reason
+        pixels = found.inputs
         change = view.attacker.previous = pixels - view.clean
         low, high = change.aminmax()
         self.linf = max(self.linf, -float(low), float(high))
@@ -84,6 +95,7 @@ class FrameCache(FrameHook):
     """Edits in a temporary folder, which goes when this object does. As a hook, it makes them again."""
 
     def __init__(self, on_grid: bool) -> None:
+        super().__init__()
         self.folder, self.on_grid = Path(tempfile.mkdtemp(prefix="feint-frames-")), on_grid
         self.areas: dict[int, list[Box]] = {}
         weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)

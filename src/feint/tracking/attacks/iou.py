@@ -28,7 +28,7 @@ class Iou(TrackerAttack):
     noise, so under a budget of less than 37/255 every sidestep of every frame is pooled into one direction.
     """
 
-    guided = True
+    guided, access = True, "boxes"
 
     queries: Annotated[int, Field(ge=4)] = 40
     """The most boxes asked for in one frame."""

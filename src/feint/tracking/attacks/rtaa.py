@@ -14,7 +14,7 @@ from feint.core.engine import Engine
 from feint.core.parts import Number
 from feint.core.randomness import Dice
 from feint.core.steps import Point, Steepest, StepRule, constant
-from feint.core.threats.base import Threat
+from feint.core.threats import Linf
 from feint.core.vision.boxes import from_centres, iou
 from feint.tracking.attacks.base import ATTACKS, Count, TrackerAttack
 from feint.tracking.attacks.view import View
@@ -112,7 +112,7 @@ class RtaaDefence(SearchDefence):
         objective = PseudoLabels(tracker, state, Dice.of(0, [state.age], crops.device).uniform(steps, 3)[0])
         engine = Engine(tracker, "fp32").calling(lambda _, inputs: tracker.detect(inputs, state.memory))
         rule = ClippedDescent(self.gain / 255**2, self.reach / steps)
-        threat = Threat("linf", self.reach)
+        threat = Linf(self.reach)
         return search(
             engine, crops, threat, objective, rule, steps=steps, stop_early=False, judge_last=False
         ).inputs

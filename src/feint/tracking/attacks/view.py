@@ -1,7 +1,7 @@
 """One frame as an attack sees it."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,14 +9,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from feint.core.attacks.objective import Objective
-from feint.core.attacks.search import SearchResult, search
+from feint.core.attacks.problem import AttackLog, Problem
+from feint.core.attacks.search import SearchResult
 from feint.core.engine import Engine
+from feint.core.engine.admission import Sample
 from feint.core.engine.precision import Network
 from feint.core.errors import Inconclusive
 from feint.core.randomness import Dice
 from feint.core.steps import StepRule
-from feint.core.threats.base import Threat
+from feint.core.threats import Threat
 from feint.core.vision.boxes import Box
+from feint.tracking.attacks.objectives import Escape
 from feint.tracking.data.frames import Frame, Window
 from feint.tracking.models.tracker import Candidates, CropTracker, Tracker
 
@@ -34,10 +37,24 @@ class Attacker:
     on_crop: bool = False
     notes: dict[str, Any] = field(default_factory=dict)
     previous: Tensor | None = None
+    log: AttackLog = field(default_factory=AttackLog)
     queries: int = 0
-    searches: int = 0
-    zero_gradient: int = 0
-    """How many of the gradient searches had no gradient at any step."""
+
+
+@dataclass
+class FrameProblem(Problem):
+    """One frame's pixels, for the standard attacks."""
+
+    view: "View"
+
+    def objective(self) -> Escape:
+        assert self.view.unattacked is not None
+        return Escape(self.view, self.view.unattacked)
+
+    def search(self, objective: Objective, rule: StepRule, **options: Any) -> SearchResult:
+        found = super().search(objective, rule, **options)
+        self.view.searches.append(bool(found.zero_gradient))
+        return found
 
 
 @dataclass
@@ -55,6 +72,8 @@ class View:
     """The tracker's state before this frame; None when it is about to start."""
     unattacked: Box | None = None
     """Where the tracker puts the target in this frame when nothing is attacked."""
+    searches: list[bool] = field(default_factory=list)
+    """For each gradient search on this frame, whether it had no usable gradient."""
 
     @property
     def tracker(self) -> CropTracker:
@@ -68,7 +87,7 @@ class View:
         """For the attack to keep things in from frame to frame."""
         return self.attacker.notes
 
-    @property
+    @cached_property
     def dice(self) -> Dice:
         return self.attacker.dice.child(self.index)
 
@@ -130,20 +149,21 @@ class View:
         """The network's input for some pixels: the tracker's own crop, less its rounding, with a gradient."""
         return _resized(pixels, self.size)
 
-    @cached_property
+    @property
     def engine(self) -> Engine:
         """Maps pixels to the tracker's `Candidates`."""
-        state, crop = self.state, partial(_resized, size=self.size)
-        engine = self.attacker.engine.calling(lambda network, pixels: network(crop(pixels), state))
-        engine.tune(self.clean)
-        return engine
+        state, size = self.state, self.size
+        sample = Sample(self.clean, lambda network, pixels: network(_resized(pixels, size), state))
+        self.attacker.engine.admit(sample)
+        return self.attacker.engine.calling(sample.call)
+
+    @property
+    def problem(self) -> FrameProblem:
+        return FrameProblem(self.engine, self.clean, self.threat, self.dice, self, log=self.attacker.log)
 
     def search(self, objective: Objective, rule: StepRule, steps: int, **options: Any) -> SearchResult:
-        """Run the gradient loop on these pixels; the options are those of `feint.core.attacks.search.search`."""
-        found = search(self.engine, self.clean, self.threat, objective, rule, steps=steps, **options)
-        self.attacker.searches += 1
-        self.attacker.zero_gradient += int(found.zero_gradient.all())
-        return found
+        """Run the gradient loop on these pixels."""
+        return self.problem.search(objective, rule, steps=steps, **options)
 
     def locate(self, pixels: Tensor) -> list[Box]:
         """The box that a `CropTracker` would keep for each of a batch of pixels."""
@@ -175,7 +195,7 @@ class View:
             boxes = [
                 box for b in batches for box in self.tracker.locate(self.state, self.window, engine.exact(b))
             ]
-        return torch.tensor(boxes, dtype=torch.float32)
+        return torch.tensor(boxes, dtype=torch.float32).nan_to_num_(0, 0, 0)
 
     @cached_property
     def _cropped(self) -> tuple[Tensor, Tensor | None]:

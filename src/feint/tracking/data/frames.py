@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from feint.core.threats.base import LEVELS
+from feint.core.threats import LEVELS
 from feint.core.vision.boxes import Box
 
 Colour = tuple[int, int, int]
@@ -122,7 +122,7 @@ class Frame:
         Tracking is chaotic: rounding one pixel in eight the other way sends a tracker down another path.
         """
         if window in self.crops and self.crops[window].shape[-1] == size:
-            return self.crops[window]
+            return self.crops[window].clone()
         taps, weights, lines, places = _bilinear(window.side, size)
         pairs = self._windowed(window, lines, taps).reshape(len(lines), 2, -1)
         across = weights.repeat(3, axis=1).astype(np.float32 if self.edits else np.int32)

@@ -36,7 +36,8 @@ class Clips(Data):
             raise InputError(
                 "VOT sequences are scored with resets and the others without; evaluate them apart"
             )
-        self.notes = [] if all(labelled for _, labelled in kinds) else [NO_TRUTH]
+        self.labelled = all(labelled for _, labelled in kinds)
+        self.notes = [] if self.labelled else [NO_TRUTH]
 
     def clip(self, position: int) -> Clip:
         source = self.sources[position]

@@ -1,11 +1,12 @@
 """A sequence's record, and the metrics that records add up to."""
 
 from collections.abc import Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from feint.core.stats import Estimate, bootstrap
+from feint.core.stats import FEWEST_RESAMPLED, Estimate, bootstrap, maximum
 from feint.core.summary import Metric
 from feint.core.task import Record
 from feint.core.vision.boxes import Box
@@ -72,6 +73,29 @@ def scores(clip: Clip, track: Track) -> dict[str, Any]:
     )
 
 
+def mean_scores(passes: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """A random tracker's scores over several passes. With resets, EAO needs each pass's own overlaps."""
+    if len(passes) == 1:
+        return passes[0]
+
+    def mean(values: Sequence[Any]) -> Any:
+        if isinstance(values[0], list):
+            return list(map(mean, zip(*values, strict=True)))
+        return fmean(known) if (known := [value for value in values if value is not None]) else None
+
+    apart = ("failed_at", "overlaps") if "failed_at" in passes[0] else ()
+    means = {name: mean([each[name] for each in passes]) for name in passes[0] if name not in apart}
+    own = [{name: each[name] for name in apart} for each in passes]
+    return means | own[0] | ({"passes": own} if apart else {})
+
+
+def unattacked(record: Record) -> Record:
+    clean = {
+        name.removeprefix("clean_"): value for name, value in record.items() if name.startswith("clean_")
+    }
+    return {name: value for name, value in record.items() if name != "unknown"} | clean
+
+
 def with_resets(records: Sequence[Record]) -> bool:
     return records[0]["benchmark"] == "vot"
 
@@ -81,7 +105,7 @@ def summarise(records: Sequence[Record]) -> dict[str, Estimate]:
     metrics = protocol(records) | {
         f"clean_{name}": value for name, value in protocol(records, "clean_").items()
     }
-    metrics["linf"] = bootstrap([record["linf"] for record in records], np.max)
+    metrics["linf"] = maximum([record["linf"] for record in records])
     for name in ("rms", "queries"):
         if any(name in record for record in records):
             metrics[name] = bootstrap([record.get(name, 0) for record in records])
@@ -96,9 +120,9 @@ def score(record: Record) -> float:
 
 def caveats(records: Sequence[Record]) -> list[str]:
     notes = []
-    if len(records) == 1:
+    if len(records) < FEWEST_RESAMPLED:
         notes.append(
-            "One sequence gives no interval, and tracking is chaotic: try other seeds and more sequences."
+            "So few sequences give no interval, and tracking is chaotic: try other seeds and more sequences."
         )
     if with_resets(records):
         if vot.headline(records)[0] != "eao":

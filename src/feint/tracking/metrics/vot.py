@@ -111,6 +111,10 @@ def expectation(
     record: Record, prefix: str = "", tag: str | None = None, longest: int = LENGTHS[1]
 ) -> np.ndarray:
     """A sequence's part in the expected overlap at each length from 1: sums, weights and presence."""
+    if passes := record.get(prefix + "passes"):
+        return np.mean(
+            [expectation(each | {"tags": record["tags"]}, "", tag, longest) for each in passes], axis=0
+        )
     overlaps = np.nan_to_num(np.array(record[prefix + "overlaps"], float))
     tagged = np.ones(len(overlaps)) if tag is None else np.array(list(record["tags"].get(tag, "0")), float)
     starts = [

@@ -14,7 +14,7 @@ from feint.core.io.files import child
 from feint.core.onnx.graph import load_onnx
 from feint.core.parts import Settings
 from feint.core.specs import ModelSpec
-from feint.core.threats.base import LEVELS
+from feint.core.threats import LEVELS
 from feint.core.vision.boxes import Box, from_centres
 from feint.tracking.data.frames import Colour, Frame, Window
 from feint.tracking.models.layers import GraphTracker, from_graph, required_weights, tokens_of

@@ -56,8 +56,7 @@ class Stateful(Tracker):
             raise InputError(
                 f"update() must return (left, top, width, height) or (found, box), not {answer!r:.80}"
             ) from error
-        box = box if box.finite else state.box
-        return box, Running(state.tracker, box)
+        return box, Running(state.tracker, box if box.finite else state.box)
 
     def peek(self, state: Running, frame: Frame) -> Box:
         if (tracker := _copied(state.tracker)) is None:

@@ -170,18 +170,22 @@ class CropTracker(Tracker):
 
     def locate(self, state: State, window: Window, found: Candidates) -> list[Box]:
         """The box that the tracker would keep for each crop."""
+        return [box or state.box for box in self._best(state, window, found)]
+
+    def _best(self, state: State, window: Window, found: Candidates) -> list[Box | None]:
         merit, boxes = self.weigh(state, window, found)
         best, chosen = merit.max(dim=1)
         picked = torch.cat([boxes[torch.arange(len(boxes)), chosen], best[:, None]], dim=1).tolist()
         return [
-            self.settle(state, Box(*row[:4]), row[4]) if math.isfinite(sum(row)) else state.box
-            for row in picked
+            self.settle(state, Box(*row[:4]), row[4]) if math.isfinite(sum(row)) else None for row in picked
         ]
 
     def step(self, state: State, frame: Frame) -> tuple[Box, State]:
         window = self.search_window(state, frame)
         found = self(frame.crop(window, self.search_size), state)
-        (box,) = self.locate(state, window, found)
+        (box,) = self._best(state, window, found)
+        if box is None:
+            return Box(*[math.nan] * 4), replace(state, age=state.age + 1)
         return self.reported(box), self.advance(replace(state, box=box, age=state.age + 1), frame, found)
 
 

@@ -1,25 +1,30 @@
 """Square Attack, a random search that needs only scores (Andriushchenko et al. 2020, arXiv:1912.00049)."""
 
 import random
+from collections.abc import Callable
 from functools import cache
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from feint.classification.attacks.base import ATTACKS, ClassifierAttack, Problem
+from feint.core.attacks.base import Attack
+from feint.core.attacks.problem import Problem
 from feint.core.attacks.search import SearchResult
 from feint.core.batches import l2_norm, scaled_by
 from feint.core.engine import Reading
 from feint.core.parts import Number
+from feint.core.threats import L2, Linf, Threat
 
 _HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the window's area, out of 10,000 queries
 Window = tuple[slice, slice, slice, slice]
+Change = tuple[Window, Tensor]
 
 
-@ATTACKS.add
-class Square(ClassifierAttack):
+class Square(Attack):
     """Tries random squares and keeps those that help; needs no gradient (Andriushchenko et al. 2020)."""
+
+    access = "scores"
 
     queries: PositiveInt = 5000
     share: Number = Field(0.8, gt=0, le=1)
@@ -28,13 +33,12 @@ class Square(ClassifierAttack):
     """Fit the shrinking of the squares to the number of queries. AutoAttack does not."""
 
     def run(self, problem: Problem) -> SearchResult:
-        return self.improve(problem, _stripes(problem) if problem.threat.norm == "linf" else _tiles(problem))
-
-    def improve(self, problem: Problem, start: Tensor) -> SearchResult:
-        _, channels, height, width = start.shape
+        first, propose = _PROPOSALS[type(problem.threat)]
+        stop_early = getattr(self, "stop_early", True)
+        _, channels, height, width = problem.clean.shape
         places = random.Random(problem.seed)  # shared by all examples, so a step is one slice of the batch
         signs = problem.dice.child("square").signs(self.queries, channels, 1, 1)
-        inputs = problem.threat.project(problem.clean, start)
+        inputs = problem.threat.project(problem.clean, first(problem))
         rows = torch.arange(len(inputs), device=inputs.device)
         objective, found = problem.objective(), SearchResult.at(inputs)
 
@@ -43,46 +47,55 @@ class Square(ClassifierAttack):
                 return problem.engine.probe(candidate, objective, differentiate=False)
             return problem.engine.judge(candidate, objective)  # low precision would drown a small square
 
-        def window(side: int) -> Window:
-            top, left = places.randint(0, height - side), places.randint(0, width - side)
-            return slice(None), slice(None), slice(top, top + side), slice(left, left + side)
-
         margin, fooled, answer, _ = read(inputs)
+        flat = ~fooled
         for query in range(self.queries - 1):
-            if self.stop_early and fooled.any():
+            if stop_early and fooled.any():
                 found.put(rows[fooled], SearchResult(inputs, margin, fooled, answer, ~fooled).take(fooled))
                 stay = ~fooled
                 if not stay.any():
                     return found
-                rows, inputs, margin, fooled, answer = (
-                    each[stay] for each in (rows, inputs, margin, fooled, answer)
+                rows, inputs, margin, fooled, answer, flat = (
+                    each[stay] for each in (rows, inputs, margin, fooled, answer, flat)
                 )
                 problem, objective = problem.take(stay), objective.take(stay)
             progress = query * 10_000 / self.queries if self.rescale else query
             area = self.share / 2 ** sum(progress > mark for mark in _HALVINGS) * height * width
             side = min(max(round(area**0.5), 1), height, width)
-            threat, clean, sign = problem.threat, problem.clean, signs[rows, query]
-            if threat.norm == "linf":
-                where = window(side)
-                before = inputs[where].clone()
-                patch = (clean[where] + sign * threat.eps).clamp_(0, 1)
-                if threat.mask is not None:
-                    patch = torch.where(threat.mask.expand_as(clean)[where], patch, before)
-                inputs[where] = threat.snap(clean[where], patch)
-            else:
-                side = min(max(side | 1, 3), height, width)
-                pattern = _pattern(side).to(sign) if places.random() < 0.5 else _pattern(side).T.to(sign)
-                where, before = (slice(None),) * 4, inputs
-                change = _moved_mass(inputs - clean, window(side), window(side), sign * pattern, threat.eps)
-                inputs = threat.project(clean, clean + change)
+            where, pixels = propose(problem, inputs, places, side, signs[rows, query])
+            before, inputs[where] = inputs[where].clone(), pixels
             reading = read(inputs)
+            flat &= reading.loss == margin
             better = (reading.loss > margin) | (reading.fooled & ~fooled)
-            inputs[where] = torch.where(better.view(-1, 1, 1, 1), inputs[where], before)
+            inputs[where] = torch.where(better.view(-1, 1, 1, 1), pixels, before)
             margin, fooled, answer = (
                 torch.where(better, *pair) for pair in zip(reading, (margin, fooled, answer), strict=False)
             )
-        found.put(rows, SearchResult(inputs, margin, fooled, answer, torch.zeros_like(fooled)))
+        found.put(rows, SearchResult(inputs, margin, fooled, answer, flat))
         return found
+
+
+def _window(images: Tensor, places: random.Random, side: int) -> Window:
+    top, left = (places.randint(0, length - side) for length in images.shape[2:])
+    return slice(None), slice(None), slice(top, top + side), slice(left, left + side)
+
+
+def _flat_square(problem: Problem, inputs: Tensor, places: random.Random, side: int, sign: Tensor) -> Change:
+    threat, clean, where = problem.threat, problem.clean, _window(inputs, places, side)
+    patch = (clean[where] + sign * threat.eps).clamp_(0, 1)
+    if threat.mask is not None:
+        patch = torch.where(threat.mask.expand_as(clean)[where], patch, inputs[where])
+    return where, threat.snap(clean[where], patch)
+
+
+def _peaked_square(
+    problem: Problem, inputs: Tensor, places: random.Random, side: int, sign: Tensor
+) -> Change:
+    threat, clean, side = problem.threat, problem.clean, min(max(side | 1, 3), *inputs.shape[2:])
+    pattern = _pattern(side).to(sign) if places.random() < 0.5 else _pattern(side).T.to(sign)
+    into, out_of = (_window(inputs, places, side) for _ in range(2))
+    change = _moved_mass(inputs - clean, into, out_of, sign * pattern, threat.eps)
+    return (slice(None),) * 4, threat.project(clean, clean + change)
 
 
 def _stripes(problem: Problem) -> Tensor:
@@ -128,3 +141,9 @@ def _moved_mass(change: Tensor, into: Window, out_of: Window, pattern: Tensor, e
     mass += energy(change[into]) + unspent
     change[into] = direction * (mass / (energy(direction) + 1e-24)).sqrt()
     return eps * scaled_by(change, l2_norm(change))
+
+
+_PROPOSALS: dict[type[Threat], tuple[Callable[[Problem], Tensor], Callable[..., Change]]] = {
+    Linf: (_stripes, _flat_square),
+    L2: (_tiles, _peaked_square),
+}

@@ -1,0 +1,44 @@
+"""The report's figures for one classifier on one data set."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from feint.core.figures import Figure, Gallery, Lines, Series
+from feint.core.keys import norm_style
+from feint.core.task import Finished
+
+
+def figures(finished: Sequence[Finished]) -> list[Figure]:
+    curves = {(f.result.attack, f.result.norm): f for f in finished if "median_distance" in f.result.metrics}
+    drawn: list[Figure] = [_accuracy_curve(each) for each in curves.values()]
+    for each in finished:
+        if each.strips:
+            drawn.append(
+                Gallery(title=f"{each.result.attack} at {each.result.budget}", strips=each.strips[:4])
+            )
+    return drawn
+
+
+def _accuracy_curve(finished: Finished) -> Lines:
+    records = finished.records()
+    distances = np.array(
+        [np.inf if r["distance"] is None else r["distance"] * (r["clean"] > 0) for r in records]
+    )
+    budgets = np.linspace(0, np.quantile(distances[np.isfinite(distances)], 0.98), 120)
+    style = norm_style(finished.result.norm)
+    scale, unit = (255, f"{style.label}, out of 255") if style.levels else (1, style.label)
+    curve = Series(
+        label=finished.result.attack,
+        x=(budgets * scale).tolist(),
+        y=[float((distances > b).mean()) for b in budgets],
+    )
+    return Lines(
+        title="Accuracy at every budget",
+        caption="From each image's smallest breaking change.",
+        x_label=f"Budget ({unit})",
+        y_label="Robust accuracy",
+        series=[curve],
+        y_range=(0, 1),
+        percent=True,
+    )

@@ -1,0 +1,54 @@
+"""What every attack is, whatever the task."""
+
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from torch import Tensor
+
+from feint.core.attacks.search import SearchResult
+from feint.core.parts import Number, Part
+from feint.core.summary import Access
+from feint.core.threats import Norm, Threat
+
+
+class Attack(Part):
+    """The options that all attacks share."""
+
+    norms: ClassVar[tuple[Norm, ...]] = ("linf", "l2")
+    access: ClassVar[Access] = "gradients"
+    """What it needs of the model."""
+
+    eps: Number | None = None
+    """A budget of its own, in place of the run's."""
+    norm: Norm | None = None
+    """A norm of its own, in place of the run's."""
+
+    def run(self, problem: Any) -> SearchResult | Tensor:
+        """The attacked inputs. They are projected and judged afterwards, so a plain tensor will do."""
+        raise NotImplementedError
+
+    @property
+    def goal(self) -> dict[str, str]:
+        """What it aims at and may touch, beyond its threat. Only equal goals share a worst case."""
+        return {}
+
+    @property
+    def gradient_steps(self) -> int | None:
+        """The most gradients that it takes of one example, if that is known."""
+        return None
+
+    def restricted(self, threat: Threat) -> Threat:
+        """`threat` with any further bound that the attack's options state."""
+        return threat
+
+    def for_transfer(self) -> Self:
+        """The variant whose examples are meant for other models."""
+        return self
+
+    def beside(self, folder: Path) -> Self:
+        """The same attack with its relative paths starting at `folder`."""
+        return self
+
+    def files(self) -> list[Path]:
+        """The files that its options name. A run does not resume once they have changed."""
+        return []

@@ -1,0 +1,69 @@
+"""The baselines, and the standard attacks on the loss that leads the box away from the clean track."""
+
+from typing import Self
+
+from torch import Tensor
+
+from feint.core.attacks import standard
+from feint.core.attacks.search import SearchResult
+from feint.tracking.attacks.base import ATTACKS, Count, TrackerAttack
+from feint.tracking.attacks.view import View
+
+
+@ATTACKS.add
+class Clean(TrackerAttack):
+    """No attack."""
+
+    name, access = "none", "none"
+
+    def perturb(self, view: View) -> None:
+        return None
+
+
+@ATTACKS.add
+class Noise(TrackerAttack):
+    """Random signs of the whole budget, new in every frame: the baseline that an attack must beat."""
+
+    access = "none"
+
+    grain: Count | None = None
+    """How many cells of noise span the search region. Default: one for each pixel."""
+
+    def perturb(self, view: View) -> Tensor:
+        channels, height, width = view.grid(self.grain) if self.grain else view.clean.shape[1:]
+        return view.plus(view.dice.signs(height, width, channels).permute(0, 3, 1, 2).mul_(view.threat.eps))
+
+    def for_transfer(self) -> Self:
+        return self
+
+
+class _Gradient(standard.GradientAttack, TrackerAttack):
+    guided = True
+
+    def perturb(self, view: View) -> SearchResult:
+        return self.run(view.problem)
+
+
+@ATTACKS.add
+class Fgsm(standard.Fgsm, _Gradient):
+    pass
+
+
+@ATTACKS.add
+class Ifgsm(standard.Ifgsm, _Gradient):
+    pass
+
+
+@ATTACKS.add
+class Pgd(standard.Pgd, _Gradient):
+    pass
+
+
+@ATTACKS.add
+class Mim(standard.Mim, _Gradient):
+    pass
+
+
+@ATTACKS.add
+class Apgd(standard.Apgd, _Gradient):
+    pass
