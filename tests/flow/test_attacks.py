@@ -150,10 +150,12 @@ def test_auto_works_round_rounding():
     assert record(Rounding(), "auto", eps=2 / 255)["target_shift"] == pytest.approx(400 / 255, rel=0.01)
 
 
-def test_a_blank_first_pair_does_not_spoil_the_rest():
+def test_a_blank_first_pair_is_unknown_and_does_not_spoil_the_rest(tmp_path):
     frames = torch.stack([torch.zeros_like(moving()), moving()]).unbind(1)
-    (result,) = feint.evaluate("lucas_kanade", frames, "fgsm").results
-    assert result.metrics["target_shift"].n == 1 and result.metrics["target_shift"].value > 0
+    (result,) = feint.evaluate("lucas_kanade", frames, "fgsm", out=tmp_path).results
+    assert "1 of 2 pairs are unknown" in result.inconclusive and "target_shift" not in result.metrics
+    blank, textured = csv.DictReader((tmp_path / "examples.csv").read_text().splitlines())
+    assert blank["unknown"] and not textured["unknown"] and 0 < float(textured["target_shift"]) < 10
 
 
 class Brittle(Linear):
@@ -162,9 +164,10 @@ class Brittle(Linear):
         return flow.where(flow.abs() <= 1, torch.nan)
 
 
-def test_flow_that_an_attack_makes_nan_counts_as_broken():
+def test_flow_that_an_attack_makes_nan_is_unknown_and_counts_as_out_of_the_frame():
     first = moving()[0]
-    assert record(Brittle(), "fgsm", data=(first, first))["target_shift"] == pytest.approx(45)
+    found = record(Brittle(), "fgsm", data=(first, first))
+    assert "NaN" in found["unknown"] and found["target_shift"] >= 45
 
 
 @pytest.mark.parametrize("defence", ["bit-depth:bits=4", "median", "random-resize"])

@@ -170,11 +170,19 @@ def test_the_template_is_changed_only_when_asked(otb, tmp_path, generator):
 
 class Reckless(TrackerAttack):
     def perturb(self, view):
-        return torch.full_like(view.clean, torch.nan if view.index % 2 else 7)
+        return torch.full_like(view.clean, 7 * (-1) ** view.index)
 
 
 def test_a_users_attack_is_held_to_the_budget(otb):
     assert values(evaluate(Spotter(), otb, Reckless()), "linf") == [pytest.approx(EPS, abs=1e-6)]
+
+
+def test_an_attack_that_returns_nan_gives_no_figure(otb):
+    class Undefined(TrackerAttack):
+        def perturb(self, view):
+            return torch.full_like(view.clean, torch.nan if view.index % 2 else 7)
+
+    assert "NaN" in evaluate(Spotter(), otb, Undefined()).results[0].inconclusive
 
 
 @pytest.mark.parametrize("defence", ["bit-depth", "random-resize", "rtaa:steps=1"])
