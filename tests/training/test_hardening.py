@@ -2,12 +2,12 @@
 
 import pytest
 import torch
-from feint.classification.attacks.standard import Pgd
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
 
 import feint
+from feint.classification.attacks.standard import Pgd
 from feint.classification.data.augmentation import augment
 from feint.classification.training import ClassifierTraining, FastFgsm, QuickPgd
 from feint.core.errors import InputError

@@ -81,6 +81,7 @@ class _Rounds:
             )
         self.margins = self.first.clone()
         self.found = SearchResult.at(problem.clean)
+        self.had_gradient = torch.zeros_like(self.found.fooled)
 
     def run(self, rounds: tuple[_Round, ...]) -> SearchResult:
         for number, plan in enumerate(rounds):
@@ -99,7 +100,7 @@ class _Rounds:
             if plan.start == "clean":
                 self.misled = (self.margins - self.first <= self.rounding).all(dim=1)
                 """Where following the gradient from the clean image gained nothing at all."""
-        self.found.zero_gradient = (self.margins <= self.first).all(dim=1) & ~self.found.fooled
+        self.found.zero_gradient = ~(self.had_gradient | self.found.fooled)
         return self.found
 
     def _search(self, number: int, plan: _Round, rows: Tensor, ranks: Tensor, repeats: Tensor) -> None:
@@ -121,6 +122,7 @@ class _Rounds:
             self.margins.view(-1).scatter_reduce_(0, rows * self.rivals.shape[1] + ranks, result.loss, "amax")
         else:
             result.loss.fill_(-torch.inf)  # on another scale than the margins: only a success counts
+        self.had_gradient[rows[~result.zero_gradient]] = True
         self._keep_best(rows, result)
 
     def _keep_best(self, rows: Tensor, result: SearchResult) -> None:
@@ -146,7 +148,7 @@ class _Rounds:
                 )
                 kept_up = (reached - first[rows]).clamp_min(0) >= share * (found.loss - first)[rows]
                 found.put(rows[result.fooled], result.take(result.fooled))
-                rows = rows[kept_up & ~result.fooled]
+                rows = rows[(kept_up | found.zero_gradient[rows]) & ~result.fooled]
         return rows
 
 

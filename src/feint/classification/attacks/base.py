@@ -65,7 +65,7 @@ class ClassifierAttack(Attack):
     """Stop an example at its first verified success."""
 
     def for_transfer(self) -> Self:
-        if "stop_early" in self.model_fields_set or self.access == "none":
+        if "stop_early" in self.model_fields_set:
             return self
         return self.model_copy(update={"stop_early": False})
 

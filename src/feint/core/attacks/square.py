@@ -65,7 +65,8 @@ class Square(Attack):
             where, pixels = propose(problem, inputs, places, side, signs[rows, query])
             before, inputs[where] = inputs[where].clone(), pixels
             reading = read(inputs)
-            flat &= reading.loss == margin
+            if flat.any():  # a score's last bits vary with the size of its batch
+                flat &= torch.isclose(reading.loss, margin, atol=1e-6)
             better = (reading.loss > margin) | (reading.fooled & ~fooled)
             inputs[where] = torch.where(better.view(-1, 1, 1, 1), pixels, before)
             margin, fooled, answer = (

@@ -40,6 +40,7 @@ class Box(NamedTuple):
 
 
 EMPTY = Box(0, 0, 0, 0)
+NAN_BOX = Box(*[math.nan] * 4)
 
 
 def from_centres(boxes: Tensor) -> Tensor:

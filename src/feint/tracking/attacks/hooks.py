@@ -78,8 +78,8 @@ class Attacking(FrameHook):
             return frame
         if view.attacker is self.attacker:
             self.queried += (queried := self.attacker.queries > queries)
-            nan, no_gradient = bool(found.answer == NO_ANSWER), bool(view.searches) and all(view.searches)
-            if reason := why_unknown(nan, no_gradient and not queried, broken=False):
+            no_gradient = bool(view.searches) and all(view.searches) and not queried
+            if reason := why_unknown(view.nan or bool(found.answer == NO_ANSWER), no_gradient, broken=False):
                 self.unknown[view.index] = reason
         pixels = found.inputs
         change = view.attacker.previous = pixels - view.clean

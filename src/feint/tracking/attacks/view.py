@@ -18,7 +18,7 @@ from feint.core.errors import Inconclusive
 from feint.core.randomness import Dice
 from feint.core.steps import StepRule
 from feint.core.threats import Threat
-from feint.core.vision.boxes import Box
+from feint.core.vision.boxes import NAN_BOX, Box
 from feint.tracking.attacks.objectives import Escape
 from feint.tracking.data.frames import Frame, Window
 from feint.tracking.models.tracker import Candidates, CropTracker, Tracker
@@ -74,6 +74,8 @@ class View:
     """Where the tracker puts the target in this frame when nothing is attacked."""
     searches: list[bool] = field(default_factory=list)
     """For each gradient search on this frame, whether it had no usable gradient."""
+    nan: bool = False
+    """Whether a query made the tracker answer NaN."""
 
     @property
     def tracker(self) -> CropTracker:
@@ -192,9 +194,9 @@ class View:
 
             engine = attacker.engine.calling(call)
             batches = changes.split(CPU_QUERIES if changes.is_cpu else len(changes))
-            boxes = [
-                box for b in batches for box in self.tracker.locate(self.state, self.window, engine.exact(b))
-            ]
+            found = (self.tracker.best(self.state, self.window, engine.exact(batch)) for batch in batches)
+            boxes = [box or NAN_BOX for some in found for box in some]
+        self.nan |= not all(box.finite for box in boxes)
         return torch.tensor(boxes, dtype=torch.float32).nan_to_num_(0, 0, 0)
 
     @cached_property

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from feint.core.errors import InputError
 from feint.core.task import Defence
-from feint.core.vision.boxes import Box, from_centres
+from feint.core.vision.boxes import NAN_BOX, Box, from_centres
 from feint.tracking.data.frames import Colour, Frame, Window
 
 MIN_SIDE = 10
@@ -170,9 +170,10 @@ class CropTracker(Tracker):
 
     def locate(self, state: State, window: Window, found: Candidates) -> list[Box]:
         """The box that the tracker would keep for each crop."""
-        return [box or state.box for box in self._best(state, window, found)]
+        return [box or state.box for box in self.best(state, window, found)]
 
-    def _best(self, state: State, window: Window, found: Candidates) -> list[Box | None]:
+    def best(self, state: State, window: Window, found: Candidates) -> list[Box | None]:
+        """The same, with None where the network's answer is not finite."""
         merit, boxes = self.weigh(state, window, found)
         best, chosen = merit.max(dim=1)
         picked = torch.cat([boxes[torch.arange(len(boxes)), chosen], best[:, None]], dim=1).tolist()
@@ -183,9 +184,9 @@ class CropTracker(Tracker):
     def step(self, state: State, frame: Frame) -> tuple[Box, State]:
         window = self.search_window(state, frame)
         found = self(frame.crop(window, self.search_size), state)
-        (box,) = self._best(state, window, found)
+        (box,) = self.best(state, window, found)
         if box is None:
-            return Box(*[math.nan] * 4), replace(state, age=state.age + 1)
+            return NAN_BOX, replace(state, age=state.age + 1)
         return self.reported(box), self.advance(replace(state, box=box, age=state.age + 1), frame, found)
 
 

@@ -1,0 +1,36 @@
+"""Every attack works, in every precision."""
+
+import pytest
+
+from feint.core.engine.precision import PLANS
+from tests.conformance.conftest import CASES, damage, every_attack, result_of
+
+
+@pytest.mark.parametrize(("task", "attack"), [case for case in CASES if case[1] != "noise"])
+def test_an_attack_beats_noise_by_a_wide_margin(bench, attack):
+    run = bench.once(("plan", "fp32", "small"), bench.run)
+    noise = {key: bench.attacks[attack][key] for key in ("norm", "eps")} | {"name": "noise"}
+    chance = damage(bench.once(("noise", noise["norm"]), lambda: bench.run(attacks=[noise])), "noise")
+    assert damage(run, attack) > max(2 * chance, chance + 0.1)
+
+
+def under(bench, plan, size):
+    if size == "small":
+        return bench.run(precision=plan)
+    model, data, options = bench.toy.large(bench.folder())
+    batch_size = options.pop("batch_size", None)
+    attacks = [attack | options for attack in bench.attacks.values()]
+    return bench.run(
+        models=[model], data=[{"path": data}], attacks=attacks, batch_size=batch_size, precision=plan
+    )
+
+
+@pytest.mark.parametrize("size", ["small", "large"])
+@pytest.mark.parametrize("plan", [plan for plan in PLANS if plan != "fp32"])
+@every_attack
+def test_an_attack_is_as_strong_under_each_plan(bench, attack, plan, size):
+    exact, fast = (bench.once(("plan", p, size), lambda p=p: under(bench, p, size)) for p in ("fp32", plan))
+    result = result_of(fast, attack)
+    assert result.precision == plan
+    assert not [warning for warning in result.warnings if "failed on some batches" in warning]
+    assert damage(fast, attack) >= damage(exact, attack) - bench.toy.slack * abs(damage(exact, attack)) - 0.01
