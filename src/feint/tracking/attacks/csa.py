@@ -29,6 +29,8 @@ class Csa(TrackerAttack):
     """The folder of `feint train --attack csa`, or one of the authors' generators."""
     mode: Literal["search", "template", "both"] = "search"
     """What is changed: every search region, the first frame's template, or both."""
+    saturate: bool = True
+    """Spend the whole budget on the signs of a generator that feint trained. Turn it off with `fidelity`."""
     cooling: _Weight = 0.1
     """In training, the weight of the target's scores."""
     shrinking: _Weight = 1.0
@@ -76,7 +78,10 @@ class Csa(TrackerAttack):
             raise InputError(
                 f"{self.weights} changes templates, and so the first frame; ask for it with mode=template"
             )
-        return view.plus(generator(view.crop(view.clean)))
+        change = generator(view.crop(view.clean))
+        if self.saturate and generator.amplitude is not None:
+            change = change.sign() * generator.amplitude  # its tanh leaves much of the budget unspent
+        return view.plus(change)
 
     def loss(self, tracker: CropTracker, clean: Candidates, attacked: Candidates, change: Tensor) -> Tensor:
         """What the generator lowers, over the candidates that were confident of the target when clean."""
