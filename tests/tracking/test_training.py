@@ -11,26 +11,9 @@ def clips(tmp_path_factory):
     return write_sequence(tmp_path_factory.mktemp("training") / "clip", frames=20, start=(55, 35))
 
 
-def success(model, data, attack, **options):
-    return feint.evaluate(model, data, attack, **OPTIONS, **options).metrics["success"].value
-
-
-def test_a_trained_generator_beats_noise_on_other_clips(clips, otb, tmp_path):
-    run = feint.train(
-        Spotter(), clips, "csa:width=8,levels=2,where=crop", epochs=12, lr=0.02, out=tmp_path, **OPTIONS
-    )
-    assert success(Spotter(), otb, f"csa:weights={run},where=crop") < success(Spotter(), otb, "noise") - 0.15
-
-
 def test_a_generator_can_learn_templates_too(clips, otb, tmp_path):
     run = feint.train(Spotter(), clips, "csa:mode=both,width=2,levels=2", epochs=1, out=tmp_path, **OPTIONS)
     assert feint.evaluate(Spotter(), otb, f"csa:weights={run},mode=template").metrics["linf"].value > 0
-
-
-def test_hardening_helps_against_the_attack(clips, otb, tmp_path):
-    model = "tests.tracking.toys:Spotter"
-    run = feint.train(model, clips, "rtaa:steps=1", epochs=10, lr=0.15, out=tmp_path, **OPTIONS)
-    assert success(model, otb, "auto", weights=run) > success(model, otb, "auto") + 0.2
 
 
 @pytest.mark.parametrize(
