@@ -184,13 +184,19 @@ def test_each_of_the_papers_models_passes_gradients_and_yields_to_an_attack(tmp_
             )
     options = UNTRAINED | ({"iterations": 3} if name == "raft_large" else {})
     model = feint.load_model(name, weights=weights, options=options).requires_grad_(False)
+    if name == "hd3":
+        # He's gain. Without it the frames fade out on the way, and both shifts are rounding errors.
+        for layer in model.modules():
+            if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
+                layer.weight *= 6**0.5
     pair, threat = Pair("pair", (), moving((100, 130))[None]), Threat("linf", 1 / 255)
     clean, shifts = model(*pair.frames.unbind(1)), []
     for attack in map(ATTACKS.create, ("noise", "fgsm")):
         frames = attack.run(attack.problem(Engine(model), pair, threat, Dice.of(0, ["pair"])))
         assert (frames != pair.frames).float().mean((0, 2, 3, 4)).min() > 0.9
         shifts.append(length(model(*frames.unbind(1)) - clean).mean())
-    assert shifts[1] > 1.25 * shifts[0] > 0
+    # VCN detaches the flow between its levels, which hides part of the gradient.
+    assert shifts[1] > (1.25 if name == "vcn" else 1.5) * shifts[0] > 0
 
 
 @needs_ptlflow
