@@ -133,6 +133,7 @@ def _readings(old: dict[str, Any], id_: str, description: str, budgets: set[floa
     count = min(filter(None, [old["examples"][f"{data} on {source or model}"], *map(setting, limits)]))
     grid = setting("quantize") or setting("save_images")
     rounded = parse_number(amount or "0")
+    budgets = budgets | {round(rounded * 255, 1) / 255}
     jobs = [
         JobSpec(
             id=id_,

@@ -58,6 +58,13 @@ class StraightThrough(TorchFunctionMode):
             return self.last_layer
 
 
+class Undetached(TorchFunctionMode):
+    """Within it, `detach` passes gradients."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].clone() if func is Tensor.detach else func(*args, **(kwargs or {}))
+
+
 def without_nans(output: Any) -> Any:
     """Drop NaNs from `output`'s backward pass where they arise, before they spoil live branches."""
     for node in _nodes(output):

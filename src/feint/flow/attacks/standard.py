@@ -3,9 +3,11 @@
 from typing import Any, ClassVar, Literal
 
 from feint.core.attacks import standard
+from feint.core.attacks.search import SearchResult
 from feint.flow.attacks.base import ATTACKS, FlowAttack
 from feint.flow.attacks.objectives import EndPointError
 from feint.flow.attacks.problem import FlowProblem, LeftOut
+from feint.flow.models.base import THROUGH
 
 
 @ATTACKS.add
@@ -28,7 +30,12 @@ class _Gradient(standard.GradientAttack, FlowAttack):
 
     @property
     def search_options(self) -> dict[str, Any]:
-        return {"stop_early": False}
+        # On an iterative model the loss can collapse in one step. CosPGD's weighted loss ranks no points.
+        best = self.gradient_steps != 1 and not self.by_cosine
+        return {"stop_early": False, "judge_last": best, "keep": "strongest" if best else "last"}
+
+    def run(self, problem: Any) -> SearchResult:
+        return super().run(problem.approximated(THROUGH))
 
     def objective(self, problem: FlowProblem) -> EndPointError:
         mask, truth = problem.target, problem.pair.truth
@@ -52,7 +59,7 @@ class Fgsm(standard.Fgsm, _Gradient):
 
 @ATTACKS.add
 class Ifgsm(standard.Ifgsm, _Gradient):
-    pass
+    norms = ("linf", "l2")
 
 
 @ATTACKS.add

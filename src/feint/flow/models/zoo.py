@@ -3,14 +3,15 @@
 import io
 import logging
 import warnings
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import nullcontext, redirect_stderr, redirect_stdout
 from types import ModuleType
 
 import torch
 from torch import Tensor, nn
 
+from feint.core.attacks.bpda import Undetached
 from feint.core.errors import import_extra
-from feint.flow.models.base import FlowModel
+from feint.flow.models.base import Approximation, FlowModel
 
 
 def import_ptlflow() -> ModuleType:
@@ -40,6 +41,12 @@ class Zoo(FlowModel):
     def estimate(self, first: Tensor, second: Tensor) -> Tensor:
         # One pair at a time: in a batch, VCN and LiteFlowNet silently mix up the frames.
         return torch.cat([self._one(*pair) for pair in zip(first.split(1), second.split(1), strict=True)])
+
+    def approximate(self, first: Tensor, second: Tensor, how: Approximation) -> Tensor:
+        # These two detach the flow between their levels, which hides part of the gradient.
+        detaches = type(self.network).__name__.lower().startswith(("vcn", "liteflownet"))
+        with Undetached() if how.through and detaches else nullcontext():
+            return self.estimate(first, second)
 
     def _one(self, first: Tensor, second: Tensor) -> Tensor:
         return self.network(self.inputs(first, second))["flows"][:, 0]
