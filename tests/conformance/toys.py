@@ -99,8 +99,9 @@ def wide_window(folder):
 
 def generator(folder):
     data = clips.write_sequence(folder / "clip", frames=20, start=(55, 35))
-    attack, options = "csa:width=8,levels=2", {"epochs": 12, "lr": 0.02, "precision": "fp32"}
-    return {"csa": {"weights": feint.train(clips.Spotter(), data, attack, out=folder / "csa", **options)}}
+    attack, options = "csa:width=8,levels=2,where=crop", {"epochs": 12, "lr": 0.02, "precision": "fp32"}
+    run = feint.train(clips.Spotter(), data, attack, out=folder / "csa", **options)
+    return {"csa": {"weights": run, "where": "crop"}}  # the toy's weak spot does not survive resampling
 
 
 TOYS = {
@@ -126,7 +127,7 @@ TOYS = {
         0.8,
         raft,
         slack=0.1,
-        options={"consistent": {"target": "all"}, "apgd": {"steps": 10}, "auto": {"effort": "low"}},
+        options={"consistent": {"target": "all"}, "apgd": {"steps": 20}, "auto": {"effort": "low"}},
     ),
     "tracking": Toy(
         Tracker,

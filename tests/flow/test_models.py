@@ -199,8 +199,7 @@ def test_each_of_the_papers_models_passes_gradients_and_yields_to_an_attack(tmp_
         ).inputs
         assert (frames != pair.frames).float().mean((0, 2, 3, 4)).min() > 0.9
         shifts.append(length(model(*frames.unbind(1)) - clean).mean())
-    # VCN detaches the flow between its levels, which hides part of the gradient.
-    assert shifts[1] > (1.25 if name == "vcn" else 1.5) * shifts[0] > 0
+    assert shifts[1] > 1.5 * shifts[0] > 0
 
 
 @needs_ptlflow

@@ -55,7 +55,8 @@ def test_format_1_opens_whole_and_names_what_may_be_copied(cli, name, copied, ki
     before = Path(name, "records.sqlite").read_bytes()
     opened = feint.load_run(name)
     assert opened.summary.complete and headlines(opened.results) == headlines(stored.results)
-    assert len(opened.summary.context) == len(stored.context)
+    # Without its summary, a budget is known to four digits, too few to find a defence's baselines by.
+    assert killed or len(opened.summary.context) == len(stored.context)
     marked = {r.attack.partition(":")[0] for r in opened.results if "Do not quote" in str(r.warnings)}
     assert marked == copied and bool(opened.failures) == bool(copied)
     cli("report", name)
@@ -80,3 +81,13 @@ def test_resuming_format_1_repeats_only_what_may_be_copied(cli, name, kept):
 def test_a_box_only_search_stored_in_format_1_passes_no_gate(cli):
     shutil.copytree(COPIES, ".", dirs_exist_ok=True)
     assert "black-box" in cli("run", "tracking.toml", "--out", "tracking", "--fail-under", "0.5", status=1)
+
+
+def test_a_killed_run_of_format_1_keeps_its_defences_baselines(cli):
+    shutil.copytree(FIXTURE, ".", dirs_exist_ok=True)
+    stored = feint.load_run("run").summary
+    Path("run/summary.json").unlink()
+    rebuilt = feint.load_run("run").summary
+    for part in ("results", "context", "worst_case"):
+        ours, theirs = ([r.metrics[r.headline] for r in getattr(each, part)] for each in (rebuilt, stored))
+        assert ours == theirs != []

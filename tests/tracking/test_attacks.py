@@ -129,11 +129,14 @@ class Rounding(Spotter):
 
 
 @pytest.mark.parametrize("tracker", [Detached, Rounding, Centroid])
-def test_without_a_gradient_rtaa_gives_no_figure_and_auto_asks_for_boxes(otb, tracker):
-    rtaa, auto, iou = evaluate(tracker(), otb / "First", ["rtaa", "auto", "iou"]).summary.results
+def test_without_a_gradient_rtaa_gives_no_figure_and_auto_finds_another_way(otb, tracker):
+    rtaa, auto = evaluate(tracker(), otb / "First", ["rtaa", "auto"]).summary.results
     assert "no usable gradient" in rtaa.inconclusive and "success" not in rtaa.metrics
-    assert auto.metrics["queries"].value > 0
-    assert auto.metrics["success"] == iou.metrics["success"]
+    assert auto.access == ("boxes" if tracker is Centroid else "surrogate gradients")
+    assert (
+        auto.metrics["success"].value
+        < (0.9 if tracker is Centroid else 0.3) * auto.metrics["clean_success"].value
+    )
 
 
 def test_a_users_tracker_is_left_as_it_came(otb):
