@@ -138,9 +138,9 @@ class FlowTraining(TrainingTask):
 
     def validate(self, shard: Shard, attack: Attack, threat: Threat) -> list[Record]:
         assert isinstance(attack, FlowAttack)
-        trial = PairEvaluation(shard)
-        trial.pair = self._with_truth(trial.pair)
-        return trial.attack(attack, threat, keep_inputs=False).records
+        evaluation = PairEvaluation(shard)
+        evaluation.pair.truth = self._with_truth(evaluation.pair).truth
+        return evaluation.attack(attack, threat, keep_inputs=False).records
 
     def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
         """EPE chooses the epoch: a model that ignored its frames would have no shift at all."""

@@ -50,7 +50,7 @@ class Trainer:
         state = distributed.run_on_main(lambda: read_state(folder))
         precision = state[1].precision if state else recipe.precision
         if precision == "auto" and distributed.device.type == "cuda":
-            # A timed trial there measures Python's launches, which replay removes. Agreement still counts.
+            # CUDA graphs remove the overhead that counts against bfloat16. Agreement still counts.
             precision = candidates(distributed.device)[0]
         # The engine is tuned on the starting weights even when resuming, so that it decides as it did then.
         self.engine = Engine(training_task.model, precision)

@@ -122,7 +122,12 @@ class Cw(ClassifierAttack):
             some = problem.take(rows)
             objective = _Penalised(some.objective(), some.clean, c[rows], self.confidence)
             found = some.search(
-                objective, _TanhAdam(rate[rows]), steps=self.steps, keep="closest", stop_early=False
+                objective,
+                _TanhAdam(rate[rows]),
+                steps=self.steps,
+                keep="closest",
+                stop_early=False,
+                verified=False,
             )
             distance = l2_norm(found.inputs - some.clean).masked_fill(~found.fooled, torch.inf)
             better = distance <= nearest[rows]

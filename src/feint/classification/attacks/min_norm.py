@@ -70,7 +70,13 @@ class MinNorm(ClassifierAttack):
         ) -> SearchResult:
             objective = smooth.objective("margin", rival)
             return smooth.search(
-                objective, _AlongBoundary(size), steps=steps, start=start, keep="closest", stop_early=False
+                objective,
+                _AlongBoundary(size),
+                steps=steps,
+                start=start,
+                keep="closest",
+                stop_early=False,
+                verified=False,
             )
 
         def distance(found: SearchResult) -> Tensor:

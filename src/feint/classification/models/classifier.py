@@ -57,6 +57,10 @@ class Classifier(nn.Module):
         return scores
 
     @property
+    def copies_inputs(self) -> bool:
+        return self.mean is not None and self.defence is None
+
+    @property
     def channels(self) -> int | None:
         """What the first convolution takes, if there is one."""
         return next((m.in_channels for m in self.modules() if isinstance(m, nn.Conv2d)), None)

@@ -77,13 +77,15 @@ def search(
     keep: Keep = "strongest",
     stop_early: bool = True,
     judge_last: bool = True,
+    verified: bool = True,
 ) -> SearchResult:
     """Raise `objective` by `steps` moves of `rule`, from `start` (confined already) or from `clean`.
 
     Each step runs all unfinished examples, so the engine's batches stay full as others leave. A success
     always outranks a failure; beyond that, `keep` prefers the highest loss, the latest point, or the
-    success nearest to `clean`. Every success that is returned has been verified. Without `judge_last`
-    the final point is returned unseen, which saves a forward pass when the caller is about to run it anyway.
+    success nearest to `clean`. Successes are verified, unless a caller that only ranks them or verifies
+    them later says otherwise. Without `judge_last` the final point is returned unseen, which saves a forward
+    pass when the caller is about to run it anyway.
     """
     found = SearchResult.at(clean)
     found.zero_gradient.fill_(steps > 0)
@@ -152,7 +154,7 @@ def search(
             active = active.take(~spent)
     else:
         finish(active)
-    if not (stop_early or engine.random) and (claimed := found.fooled & (found.answer == UNVERIFIED)).any():
+    if verified and not engine.random and (claimed := found.fooled & (found.answer == UNVERIFIED)).any():
         judged = engine.judge(found.inputs[claimed], objective.take(claimed))
         found.fooled[claimed], found.answer[claimed] = judged.fooled, judged.answer
     return found

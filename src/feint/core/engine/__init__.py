@@ -142,17 +142,21 @@ class Engine:
 
         def run(inputs: Tensor) -> Any:
             with sound_gradients(self.model, inputs):
-                return (self._search_call or self._call)(self.network, inputs.clone())
+                return (self._search_call or self._call)(self.network, self._copy(inputs))
 
         for surrogate in self._surrogates:
             run = surrogate(run)
         return run(inputs)
 
+    def _copy(self, inputs: Tensor) -> Tensor:
+        """A wrapper whose first step makes a copy anyway says so, which spares a pass over memory."""
+        return inputs if getattr(self.model, "copies_inputs", False) else inputs.clone()
+
     def exact(self, inputs: Tensor) -> Any:
         """The unmodified model's float32 output, without gradients."""
 
         def run(batch: Tensor) -> Any:  # a model may write its next output over this one
-            return tree_map_only(Tensor, Tensor.clone, self._call(self.model, batch.clone()))
+            return tree_map_only(Tensor, Tensor.clone, self._call(self.model, self._copy(batch)))
 
         with full_float32():
             return self._forward(run, inputs)

@@ -27,6 +27,7 @@ class FlowModel(nn.Module):
     Subclasses write `estimate`. Frames reach it defended, resized to `size` and padded as it needs.
     """
 
+    copies_inputs = True
     multiple: int = 1
     min_side: int = 1
     size: tuple[int, int] | None = None

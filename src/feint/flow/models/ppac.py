@@ -43,8 +43,8 @@ def _row_sum(guidance: Tensor, around: Tensor, trusted: Tensor, kernels: Tensor)
     total = torch.zeros(())
     for dx in range(SIDE):
         columns = slice(dx, dx + guidance.shape[3])
-        likeness = ((around[..., columns] - guidance).square().sum(dim=1, keepdim=True) / -2).exp()
-        total = total + kernels[:, :, dx, None, None] * likeness * trusted[..., columns]
+        similarity = ((around[..., columns] - guidance).square().sum(dim=1, keepdim=True) / -2).exp()
+        total = total + kernels[:, :, dx, None, None] * similarity * trusted[..., columns]
     return total
 
 
