@@ -18,7 +18,7 @@ from feint.core.engine import Engine
 from feint.core.engine.devices import choose_device, device_of, frozen_eval
 from feint.core.errors import Inconclusive, InputError
 from feint.core.io.images import checked_pixels, on_grid
-from feint.core.parts import Choice, Settings, split_choice
+from feint.core.parts import Choice, Part, Settings, split_choice
 from feint.core.randomness import Dice, seeded
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.summary import BLACK_BOX, REPORT_FILE
@@ -165,8 +165,8 @@ def evaluate(
 def _with_options(choice: Choice, options: dict[str, Any]) -> Choice:
     if not options:
         return choice
-    if isinstance(choice, Settings):
-        return choice.parse(choice.model_dump(exclude_unset=True) | options)
+    if isinstance(choice, Part):
+        return choice.with_options(options)
     return dict(split_choice(choice) if isinstance(choice, str) else choice) | options
 
 

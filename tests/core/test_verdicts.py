@@ -14,7 +14,7 @@ from feint.flow.attacks import FlowAttack
 from feint.tracking import TrackerAttack
 from tests import toys
 from tests.classification.test_masking import Masked
-from tests.flow.scenes import Convolutional, moving
+from tests.flow.scenes import Convolutional, moving, true_flow
 from tests.tracking.toys import Centroid, Spotter, write_sequence
 
 
@@ -295,3 +295,76 @@ def test_a_cifar_file_replaced_during_a_run_stops_it(tmp_path, monkeypatch):
 )
 def test_every_kind_of_exhausted_memory_is_recognised(message):
     assert out_of_memory(RuntimeError(message)) and not out_of_memory(RuntimeError("shapes differ"))
+
+
+class Scaled(feint.ClassifierAttack):
+    def __init__(self, share=0.0, **options):
+        super().__init__(**options)
+        self._share = share
+
+    def run(self, problem):
+        gradient = problem.engine.probe(problem.clean, problem.objective()).gradient
+        return problem.clean + self._share * problem.threat.eps * gradient.sign()
+
+
+def test_an_instance_is_run_as_it_is_and_recognised_later(tmp_path):
+    model = toys.linear()
+    data = toys.labelled(model)
+    expected = robust(feint.evaluate(model, data, "ifgsm:steps=1,loss=margin"))
+    weak, strong = feint.evaluate(model, data, [Scaled(0.01), Scaled(1.0)], out=tmp_path).results
+    assert robust(weak) > 0.9 > robust(strong) == expected
+    assert robust(feint.evaluate(model, data, Scaled(1.0), stop_early=False)) == expected
+    with pytest.raises(feint.InputError, match="a setting inside scaled"):
+        feint.evaluate(model, data, [Scaled(0.5), Scaled(1.0)], out=tmp_path)
+
+
+def test_options_may_be_tensors_or_functions():
+    class Universal(feint.ClassifierAttack):
+        change: torch.Tensor
+
+        def run(self, problem):
+            return problem.clean + self.change
+
+    model = toys.linear()
+    attacks = [Universal(change=share * model[1].weight[0].detach().view(3, 8, 8)) for share in (0, 9)]
+    assert list(map(robust, feint.evaluate(model, toys.labelled(model), attacks, eps=0.1).results))[1] < 0.5
+
+
+def test_resuming_notices_a_setting_but_not_a_counter(tmp_path):
+    class Noisy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network, self.sigma, self.calls, self.own = toys.linear(), 0.01, 0, np.random.default_rng()
+
+        def forward(self, images):
+            self.calls += 1
+            return self.network(
+                images + self.sigma * torch.from_numpy(self.own.normal(size=images.shape)).float()
+            )
+
+    model = Noisy()
+    first, again = (feint.evaluate(model, toys.images(2), "noise", out=tmp_path) for _ in range(2))
+    assert first.results == again.results
+    model.sigma = 1.0
+    with pytest.raises(feint.InputError, match="a setting inside"):
+        feint.evaluate(model, toys.images(2), "noise", out=tmp_path)
+
+
+def test_the_worst_case_takes_in_other_norms_and_each_figures_worst():
+    model = toys.linear()
+    run = feint.evaluate(
+        model, toys.labelled(model), ["fgsm:norm=linf,eps=0.03", "noise"], norm="l2", eps=0.5
+    )
+    inner, outer = map(robust, run.summary.worst_case)
+    assert inner == outer < robust(run.results[1]) - 0.5
+    run = feint.evaluate(
+        Convolutional(), (*moving(), true_flow()), ["auto:effort=low", "pgd:away_from=truth"]
+    )
+    assert run.metrics["epe"].value >= max(result.metrics["epe"].value for result in run.results)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_scores_may_have_any_floating_type(dtype):
+    data = toys.labelled(toys.convnet())
+    typed = feint.evaluate(Masked(toys.convnet(), lambda network, x: network(x).to(dtype)), data, "pgd")
+    assert robust(typed) == pytest.approx(robust(feint.evaluate(toys.convnet(), data, "pgd")), abs=0.06)

@@ -172,3 +172,25 @@ def test_a_hard_linked_copy_of_a_run_is_left_alone(cli, model, photos):
     before = Path("backup").read_bytes()
     cli("eval", model, photos, "--attack", "fgsm", "--attack", "noise", "--out", "run")
     assert Path("backup").read_bytes() == before
+
+
+def test_a_repeated_option_is_added_or_refused(cli, model, photos, summary):
+    cli("eval", model, photos, "--attack", "noise", "--eps", "8/255", "--eps", "1/255", "--out", "run")
+    assert len(summary()["results"]) == 2
+    assert "more than once" in cli(
+        "eval", model, photos, "--fail-under", "0.9", "--fail-under", "0", status=2
+    )
+
+
+def test_resuming_notices_a_file_that_is_imported_late(cli, model, photos):
+    Path("late_setting.py").write_text("SHARE = 0")
+    Path("mine.py").write_text(
+        "import feint\nclass Late(feint.ClassifierAttack):\n    def run(self, problem):\n"
+        "        import late_setting\n        return problem.clean + late_setting.SHARE\n"
+    )
+    cli("eval", model, photos, "--attack", "mine.py:Late", "--out", "run")
+    cli("eval", model, photos, "--attack", "mine.py:Late", "--out", "run")
+    Path("late_setting.py").write_text("SHARE = 1")
+    assert "imports changed" in cli(
+        "eval", model, photos, "--attack", "mine.py:Late", "--out", "run", status=2
+    )

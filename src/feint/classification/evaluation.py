@@ -69,7 +69,7 @@ class ImageEvaluation(ShardEvaluation):
     def attack(self, attack: ClassifierAttack, threat: Threat, *, keep_inputs: bool) -> Outcome:
         groups = [_SizeGroup(rows, batch, batch.attack(attack, threat)) for rows, batch in self.batches]
         outcome = self._outcome(groups, attacked=attack.name != "none")
-        outcome.inputs = _Crafted(groups, (type(attack), attack.key, type(threat)), threat)
+        outcome.inputs = _Crafted(groups, (id(attack), type(threat)), threat)
         return outcome
 
     def receive(self, outcome: Outcome) -> Outcome:

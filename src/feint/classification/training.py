@@ -151,6 +151,8 @@ class ClassifierTraining(TrainingTask):
         attack = self.task.attacks.create(choice)
         given = attack.model_dump(exclude_unset=True)
         quick = {"fgsm": FastFgsm, "pgd": QuickPgd}.get(attack.name)
+        if not attack.built_in:
+            return attack
         kind = quick if quick and given.keys() <= quick.model_fields.keys() else type(attack)
         return kind.parse(_CHEAPER.get(attack.name, {}) | given)
 

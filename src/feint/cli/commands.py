@@ -12,11 +12,23 @@ import click
 import feint
 from feint.cli.statuses import exit_statuses
 from feint.core.errors import InputError
+from feint.core.text import printable
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        for option in given:
+            if given.count(option) > 1 and not option.multiple:  # click would keep the last one
+                raise InputError(f"{option.opts[0]} is given more than once; give it once")
+        return super().parse_args(ctx, args)
+
+
 class _Feint(click.Group):
+    command_class = _Command
+
     def invoke(self, ctx: click.Context) -> Any:
         with exit_statuses():
             return super().invoke(ctx)
@@ -26,7 +38,7 @@ class _Feint(click.Group):
         return super().parse_args(ctx, args)
 
 
-class _Train(click.Command):
+class _Train(_Command):
     """Takes its options from the recipe's fields, which load only when this command is asked for."""
 
     def get_params(self, ctx: click.Context) -> list[click.Parameter]:
@@ -102,6 +114,8 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
         for key, value in options.items()
         if value is not None and value is not False and value != ()
     }
+    if isinstance(given.get("eps"), tuple):
+        given["eps"] = ",".join(given["eps"])
     if "options" in given:
         given["options"] = dict(pair.partition("=")[::2] for pair in given["options"])
     return {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
@@ -150,7 +164,7 @@ def demo(out: Path | None) -> None:
     metavar="NAME[:KEY=VALUE,...]",
     help="Repeatable. Default: auto; none for a clean run.",
 )
-@click.option("--eps", metavar="X[,X...]", help="The budgets, such as 4/255.")
+@click.option("--eps", multiple=True, metavar="X[,X...]", help="Repeatable. The budgets, such as 4/255.")
 @click.option("--norm", metavar="linf|l2|mean-l1", help="The budget's norm. Default: linf.")
 @click.option(
     "--defence",
@@ -211,7 +225,8 @@ def report(runs: tuple[Path, ...], out: Path | None) -> None:
 
         return open_run(folder, restore=restore)
 
-    write_report(runs, out, rebuild)
+    for alarm in write_report(runs, out, rebuild):
+        click.echo(printable(alarm))
     click.echo(f"Report: {out}")
 
 

@@ -1,5 +1,7 @@
 """What identifies a threat, an attack or a defence. Stored work is matched by these, never by a label."""
 
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel
@@ -43,13 +45,18 @@ class ThreatKey(BaseModel, frozen=True):
             and self.quantize <= other.quantize
         )
 
+    def holds(self, sizes: Mapping[str, Any], on_grid: bool) -> bool:
+        """Whether a change is permitted, given its size in each norm that it was measured in."""
+        bounds = (self.norm.replace("-", "_"), self.eps), ("linf", self.cap or 1)
+        return self.quantize <= on_grid and all(sizes.get(name, math.inf) <= most for name, most in bounds)
+
 
 class PartKey(BaseModel, frozen=True):
     name: str
     options: dict[str, Any] = {}
     """Those that differ from the defaults, so that a new option leaves stored keys as they are."""
     namesake: int = 0
-    """Tells apart different classes of one name, in the order given."""
+    """Tells apart different classes or instances with one name and options, in the order given."""
 
     @property
     def suffix(self) -> str:

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from feint.core import plugins
 from feint.core.errors import InputError, unknown
 from feint.core.keys import PartKey
+from feint.core.user_code import state_digest
 
 
 def parse_number(value: Any) -> Any:
@@ -68,6 +69,14 @@ class Part(Settings):
         if "name" not in vars(cls):
             cls.name = cls.__name__.lower()
 
+    def with_options(self, options: Mapping[str, Any], where: str = "") -> Self:
+        """A copy with some options changed, which keeps whatever else the instance holds."""
+        if not options:
+            return self
+        fields = {name: getattr(self, name) for name in self.model_fields_set}
+        checked = self.parse(fields | dict(options), where)
+        return self.model_copy(update={name: getattr(checked, name) for name in checked.model_fields_set})
+
     @property
     def built_in(self) -> bool:
         return type(self).__module__.startswith("feint.")
@@ -75,11 +84,13 @@ class Part(Settings):
     @property
     def settings(self) -> dict[str, Any]:
         """All its options as JSON, except the budget."""
-        return self.model_dump(mode="json", exclude={"eps", "norm"})
+        return self.model_dump(mode="json", exclude={"eps", "norm"}, fallback=_described)
 
     @property
     def key(self) -> PartKey:
-        changed = self.model_dump(mode="json", exclude_defaults=True, exclude={"eps", "norm"})
+        changed = self.model_dump(
+            mode="json", exclude_defaults=True, exclude={"eps", "norm"}, fallback=_described
+        )
         return PartKey(name=self.name, options=changed)
 
     @property
@@ -91,6 +102,11 @@ class Part(Settings):
     @classmethod
     def summary(cls) -> str:
         return (inspect.getdoc(cls) or "").partition("\n")[0]
+
+
+def _described(value: object) -> str:
+    """What stands in JSON for an option such as a tensor or a function."""
+    return f"{type(value).__name__}-{state_digest(value)[:8]}"
 
 
 def _typed(value: Any) -> str:
@@ -130,13 +146,18 @@ class Registry(Generic[P]):
     def create(self, choice: Choice, **extra: Any) -> P:
         """Build a part. Its name is a registered one, or ``file.py:Class`` for a user's own."""
         if isinstance(choice, Part):
-            part, options = type(choice), choice.model_dump(exclude_unset=True)
+            part, options = type(choice), {}
         else:
             options = split_choice(choice) if isinstance(choice, str) else dict(choice)
             part = self._find(str(options.pop("name", "")))
         if not (isinstance(part, type) and issubclass(part, self.base)):
             raise InputError(f"{self.kind} '{choice}' must be a subclass of {self.base.__name__}")
-        return part.parse(options | extra, where=f"{self.kind} '{part.name}'")
+        where = f"{self.kind} '{part.name}'"
+        return (
+            choice.with_options(extra, where)
+            if isinstance(choice, self.base)
+            else part.parse(options | extra, where)
+        )
 
     def _find(self, name: str) -> Any:
         if name.lower() in self._parts:

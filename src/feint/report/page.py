@@ -55,8 +55,8 @@ class Room:
         part.left_out += 1
 
 
-def write_report(folders: Sequence[Path], out: Path, rebuild: Rebuild | None = None) -> None:
-    """Write one self-contained page about a run folder, or a comparison of several."""
+def write_report(folders: Sequence[Path], out: Path, rebuild: Rebuild | None = None) -> list[str]:
+    """Write one self-contained page about a run folder or several. Returns what casts doubt on them."""
     runs = read_runs(folders, rebuild)
     summary = joined(runs)
     found = findings.findings(summary)
@@ -82,6 +82,7 @@ def write_report(folders: Sequence[Path], out: Path, rebuild: Rebuild | None = N
         sections=_sections(runs),
     )
     write_text(out, printable(text, lines=True))
+    return findings.alarms(summary)
 
 
 def table_html(summary: Summary) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from feint.core.attacks.verdict import too_many, unknown_summary
 from feint.core.figures import Figure
 from feint.core.grouping import grouped
+from feint.core.keys import ThreatKey
 from feint.core.stats import bootstrap, sign_test
 from feint.core.summary import BLACK_BOX, Comparison, Cost, Result, Summary, least_access
 from feint.core.task import Finished, Record
@@ -76,6 +77,11 @@ class StudyResults:
         """A job's records that hold a verdict on the model's own clean inputs."""
         records = self.store.records(job.id)
         return (record for record in records if "unknown" not in record and "other_input" not in record)
+
+    def _inside(self, threat: ThreatKey, job: JobSpec) -> Iterator[Record]:
+        """Those of a job's verdicts whose change lies inside `threat`, by its own threat or by its size."""
+        wholly = threat.contains(job.key.threat)
+        return (r for r in self._decided(job) if wholly or threat.holds(r, job.key.threat.quantize))
 
     def _worst(self, alternatives: Iterable[Iterable[Record]]) -> list[Record]:
         """For each example of the first set of records, its worst record in any set."""
@@ -159,9 +165,9 @@ class StudyResults:
         ).values():
             direct = (job for job in jobs if job.role == "direct")
             for threat, own in grouped(direct, lambda job: job.key.threat).items():
-                yield self._worst_case(own, [job for job in jobs if threat.contains(job.key.threat)])
+                yield self._worst_case(threat, own, jobs)
 
-    def _worst_case(self, own: list[JobSpec], inside: list[JobSpec]) -> Result:
+    def _worst_case(self, threat: ThreatKey, own: list[JobSpec], jobs: list[JobSpec]) -> Result:
         results = [self.finished[job.id].result for job in own]
         sound = [job for job, result in zip(own, results, strict=True) if not result.inconclusive]
         failed = [result for result in results if result.inconclusive]
@@ -169,7 +175,7 @@ class StudyResults:
             worst = failed[0].model_copy()  # what the others left standing proves nothing
         else:
             first = self.records(sound[0])
-            sets = [self.store.records(job.id) if job in sound else self._decided(job) for job in inside]
+            sets = [self.store.records(job.id) if job in sound else self._inside(threat, job) for job in jobs]
             pooled = self._worst([first, *sets, map(self.task.unattacked, first)])
             alone = self.finished[sound[0].id].result
             worst = alone.model_copy() if pooled == first else self._result(sound[0], pooled, Totals())
@@ -182,13 +188,15 @@ class StudyResults:
         return worst
 
     def _no_better_than_its_parts(self, worst: Result, parts: Sequence[Result]) -> None:
-        """A figure that pools frames, such as EAO, need not fall when each example's own figure does."""
-        if (name := worst.headline) is None:
-            return
-        rivals = [part.metrics.get(name) for part in parts if part.n == worst.n]
-        rivals.append(worst.metrics.get(self.task.metrics[name].clean or ""))
-        figures = [worst.metrics[name], *filter(None, rivals)]
-        worst.metrics = worst.metrics | {name: min(figures, key=lambda figure: self.sign * figure.value)}
+        """Examples are ranked by the headline. Other figures of quality, and pooled ones, need not follow."""
+        worst.metrics = dict(worst.metrics)
+        for name, figure in worst.metrics.items():
+            metric = self.task.metrics[name]
+            if metric.clean and self.task.metrics[metric.clean].better == metric.better:
+                others = [part.metrics.get(name) for part in parts] + [worst.metrics.get(metric.clean)]
+                alike = [other for other in others if other and other.n == figure.n]
+                pick = min if metric.better == "higher" else max
+                worst.metrics[name] = pick([figure, *alike], key=lambda each: each.value)
 
     def _scored(self) -> Iterator[JobSpec]:
         return (job for job in self.jobs if job.role == "direct" and self.finished[job.id].result.headline)

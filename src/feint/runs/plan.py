@@ -19,6 +19,7 @@ from feint.core.parts import Choice, Part
 from feint.core.summary import Role
 from feint.core.task import Defence, Task
 from feint.core.threats import Threat
+from feint.core.user_code import state_digest
 from feint.runs.manifest import JobKey, JobSpec
 from feint.runs.study import Study
 from feint.tasks import defences_of
@@ -129,11 +130,14 @@ def attacks_of(study: Study, task: Task) -> list[tuple[Attack, Threat]]:
     ]
 
 
-def _namesakes(parts: Iterable[Part | None]) -> dict[type, int]:
-    """A number for each class among those of its name. A built-in one comes first."""
-    kinds = {type(part): part for part in parts if part}.values()
-    groups = grouped(sorted(kinds, key=lambda part: not part.built_in), lambda part: part.name).values()
-    return {type(part): number for group in groups for number, part in enumerate(group)}
+def _namesakes(parts: Iterable[Part | None]) -> dict[int, int]:
+    """By `id`, a number that tells apart different parts of one name and options. A built-in one is 0."""
+    numbers: dict[int, int] = {}
+    for group in grouped(filter(None, parts), lambda part: part.key).values():
+        ordered = sorted(group, key=lambda part: not part.built_in)
+        kinds = grouped(ordered, lambda part: (type(part), part.built_in or state_digest(part)))
+        numbers |= {id(part): number for number, alike in enumerate(kinds.values()) for part in alike}
+    return numbers
 
 
 def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
@@ -162,7 +166,7 @@ def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
             model=victim.model,
             defence=victim.key[1],
             data=data,
-            attack=run.key.model_copy(update={"namesake": numbers[type(run)]}),
+            attack=run.key.model_copy(update={"namesake": numbers[id(attack)]}),
             threat=threat.key,
             source=None if source is victim else source.model,
         )
@@ -182,7 +186,7 @@ def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
 
     jobs = []
     for model, data, defence, (attack, threat) in itertools.product(models, study.data, defences, attacks):
-        victim, bare = Victim(model, defence, numbers.get(type(defence), 0)), Victim(model)
+        victim, bare = Victim(model, defence, numbers.get(id(defence), 0)), Victim(model)
         job, clean = partial(planned, data.label, attack, threat), attack.name == "none"
         limit = study.limit if clean else attack_limit
         jobs.append(job("direct", victim, victim, limit))

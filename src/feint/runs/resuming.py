@@ -47,6 +47,11 @@ def _facts(workers: Sequence[Worker], jobs: Sequence[Job]) -> Iterator[tuple[str
                 yield f"the {name} of {label}", getattr(spec, name)
             classes = digest([spec.classes]) if isinstance(spec.classes, Path) else spec.classes
             yield f"the classes of {label}", classes
+            if not named_task(spec.model):
+                yield (
+                    f"a setting inside {label}",
+                    user_code.state_digest(worker.model(label), floats_only=True),
+                )
             yield f"the weights of {label}", weights_digest(worker.model(label))
             graphs = [Path(each) for each in (spec.model, spec.weights) if plugins.is_onnx(each)]
             yield f"the graph of {label}", digest(graphs)
@@ -57,6 +62,8 @@ def _facts(workers: Sequence[Worker], jobs: Sequence[Job]) -> Iterator[tuple[str
         yield f"the files of {label}", digest(attack.files())
     defences = {str(job.spec.defence): job.victim.defence for job in jobs if job.victim.defence}
     for label, part in (*attacks.items(), *defences.items()):
+        if not part.built_in:
+            yield f"a setting inside {label}", user_code.state_digest(part, floats_only=True)
         yield from _code(label, part)
         # A key leaves defaults out, and a later release may have other ones.
         for name, value in part.settings.items():

@@ -138,7 +138,7 @@ class ImageBatch:
     ) -> tuple[SearchResult, Tensor]:
         """Search once without a bound; every budget then reads its verdicts off the distances."""
         threat, clean = problem.threat, problem.clean
-        key = type(attack), attack.key, type(threat)
+        key = id(attack), type(threat)
         if key not in self._nearest or self.engine.random:  # draws follow from the job's own seed
             free = problem.but(threat=threat.unbounded(clean))
             found = attempt(attack, free)

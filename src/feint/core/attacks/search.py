@@ -108,8 +108,8 @@ def search(
 
     def finish(some: _Active) -> None:
         candidate = some.threat.snap(some.clean, some.inputs)
-        if threat.quantize and steps:  # steps under half a grey level may never add up to one
-            still = max_abs(candidate - some.clean) + max_abs(found.inputs[some.rows] - some.clean) == 0
+        if steps and (still := max_abs(candidate - some.clean) == 0).any():  # rounding swallowed every step
+            still &= max_abs(found.inputs[some.rows] - some.clean) == 0
             found.zero_gradient[some.rows] |= still & ~found.fooled[some.rows]
         if not judge_last:
             answered = found.answer[some.rows] != NO_ANSWER

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map, tree_map_only
 from feint.core.attacks.objective import NO_ANSWER, UNVERIFIED, Objective
 from feint.core.engine.admission import Call, Diagnosis, Sample, diagnose
 from feint.core.engine.devices import out_of_memory
-from feint.core.engine.precision import Network, build, full_float32, sound_gradients
+from feint.core.engine.precision import Network, as_float32, build, full_float32, sound_gradients
 from feint.core.engine.tuning import choose_batch_size, choose_plan
 from feint.core.errors import Inconclusive
 from feint.core.randomness import seeded
@@ -142,7 +142,7 @@ class Engine:
 
         def run(inputs: Tensor) -> Any:
             with sound_gradients(self.model, inputs):
-                return (self._search_call or self._call)(self.network, self._copy(inputs))
+                return as_float32((self._search_call or self._call)(self.network, self._copy(inputs)))
 
         for surrogate in self._surrogates:
             run = surrogate(run)
@@ -156,7 +156,7 @@ class Engine:
         """The unmodified model's float32 output, without gradients."""
 
         def run(batch: Tensor) -> Any:  # a model may write its next output over this one
-            return tree_map_only(Tensor, Tensor.clone, self._call(self.model, self._copy(batch)))
+            return as_float32(self._call(self.model, self._copy(batch)), copy=True)
 
         with full_float32():
             return self._forward(run, inputs)

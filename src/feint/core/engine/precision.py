@@ -53,13 +53,16 @@ def build(model: nn.Module, plan: str, exercise: Callable[[Network], Any]) -> Ne
     def run(*inputs: Any) -> Any:
         # Autocast rounds at the first layer, so normalisation and coordinates stay in float32.
         with torch.autocast(device, torch.bfloat16, dtype != torch.float32), operators:
-            return tree_map_only(Tensor, _widened, network(*inputs))
+            return as_float32(network(*inputs))
 
     return run
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.is_floating_point() else tensor
+def as_float32(output: Any, copy: bool = False) -> Any:
+    def converted(tensor: Tensor) -> Tensor:
+        return tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=copy)
+
+    return converted(output) if isinstance(output, Tensor) else tree_map_only(Tensor, converted, output)
 
 
 class _AlignedBatchNorm(TorchFunctionMode):
