@@ -126,3 +126,12 @@ def test_bootstrap_intervals_agree_with_scipys():
     theirs = tuple(bootstrap([values], np.mean, method="percentile", rng=0).confidence_interval)
     for ours in (stats.bootstrap(values), stats.bootstrap_pooled(values, np.mean)):
         assert (ours.low, ours.high) == pytest.approx(theirs, abs=0.02)
+
+
+def test_float_images_are_scaled_or_refused(tmp_path):
+    for scale in (255, 1):
+        Image.fromarray(GREYS.astype(np.float32) / scale).save(tmp_path / "a.tif")
+        assert np.array_equal(levels(tmp_path / "a.tif")[..., 0], GREYS)
+    Image.fromarray(GREYS.astype(np.float32) - 100.5).save(tmp_path / "a.tif")
+    with pytest.raises(InputError, match=r"a\.tif.*floats run from"):
+        read_image(tmp_path / "a.tif")

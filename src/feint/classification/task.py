@@ -47,7 +47,7 @@ class Classification(Task):
         return load_classifier(spec)
 
     def open_data(self, spec: DataSpec, model: Classifier, *, training: bool = False) -> Examples:
-        return Examples(open_images(spec, training), model)
+        return Examples(open_images(spec, training), model, spec.label_order, training=training)
 
     def defend(self, model: Classifier, defence: Defence) -> nn.Module:
         defended = copy.copy(model)
@@ -56,7 +56,7 @@ class Classification(Task):
 
     def shard_size(self, data: Examples, device: torch.device) -> int:
         kind = "cuda" if device.type == "cuda" else "cpu"
-        return min(max(SHARD_VALUES[kind] // data.shape.numel(), 1), SHARD_LIMIT[kind])
+        return min(max(SHARD_VALUES[kind] // data.largest, 1), SHARD_LIMIT[kind])
 
     def sample(self, model: Classifier, data: Examples, device: torch.device) -> Sample:
         images, _ = data.load(range(min(len(data.ids), FLAT_EXAMPLES)))

@@ -71,6 +71,8 @@ _subject = _options(
     ),
     click.option("--split", metavar="NAME", help="The part of the data set to use."),
     click.option("--labels", metavar="PATH", help="A label file for a flat folder, or label maps for flow."),
+    click.option("--label-column", metavar="NAME", help="The column or entry that holds the class."),
+    click.option("--label-order", metavar="ORDER", help="names, index, from-1, background or sorted."),
     click.option("--box", metavar="X,Y,W,H", help="The target in a video's first frame."),
     click.option(
         "--task", metavar="NAME", help="classification, tracking or flow, where it does not follow."

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from feint.core.errors import InputError
 from feint.core.parts import Settings
 
 
@@ -67,8 +68,17 @@ class DataSpec(Settings):
     """The part to use, where the data set has several."""
     labels: Path | None = None
     """A label file for a flat folder of photos, or a folder of label maps for flow."""
+    label_column: str | None = None
+    """The column of a list, or the entry of an example, that holds the class."""
+    label_order: Literal["names", "index", "from-1", "background", "sorted"] | None = None
+    """How classes stand for a model's outputs."""
     box: Annotated[tuple[float, float, float, float], BeforeValidator(listed)] | None = None
     """The target in a video's first frame: left, top, width, height."""
+
+    def refuse(self, *options: str, because: str) -> None:
+        """Refuse any of these options that was given, since it would have no effect."""
+        for option in (option for option in options if getattr(self, option) is not None):
+            raise InputError(f"--{option.replace('_', '-')} does not apply: {because}")
 
     @property
     def label(self) -> str:

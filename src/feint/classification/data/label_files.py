@@ -1,119 +1,193 @@
 """Files that give each photo its label: CSV in its everyday dialects, and ImageNet's validation lists."""
 
 import csv
+import io
 import os
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
-from feint.classification.data.labels import WORDNET_ID
-from feint.classification.data.sources import Photos
+from feint.classification.data.columns import label_title, label_titles, squeezed
+from feint.classification.data.labels import WORDNET_ID, class_number
+from feint.classification.data.sources import Photos, Request
 from feint.core.errors import InputError
 from feint.core.io.files import child, read_text
 from feint.core.io.images import SUFFIXES, image_files
+from feint.core.io.splits import WHOLE, is_split
 
-_LABEL_HEADERS = (
-    "label",
-    "labels",
-    "class",
-    "classname",
-    "classid",
-    "target",
-    "category",
-    "wnid",
-    "synset",
-    "y",
-    "predictionstring",
-)
-_OPENING_LINES = 50
+_SPLIT_TITLES = ("split", "set", "subset", "partition", "dataset", "usage", "phase")
+_OPENING_ROWS = 50
 _DEVKIT = "validation_ground_truth"
 
+Row = tuple[int, list[str]]
+"""A line's number and its cells."""
 
-def open_listed(table: Path, root: Path) -> Photos:
-    """The photos under `root` that `table` lists."""
-    lines = [(n, line) for n, line in enumerate(read_text(table).split("\n"), 1) if line.strip(' \t,;|"\xa0')]
-    lines = [(n, line) for n, line in lines if not line.startswith("#")]
-    beside = image_files(root)
-    if lines and all(WORDNET_ID.fullmatch(line.strip()) or line.strip().isdecimal() for _, line in lines):
-        return _one_label_a_line(table, root, beside, [line.strip() for _, line in lines])
 
-    spellings = {_loose(name): path.name for path in beside for name in (path.stem, path.name)}
+class _Files:
+    """The photos under a folder, as a list may spell them."""
 
-    def file_named(cell: str) -> str | None:
+    def __init__(self, root: Path) -> None:
+        self.root, self.beside = root, image_files(root)
+        self.spellings = {_loose(name): path.name for path in self.beside for name in (path.stem, path.name)}
+
+    def find(self, cell: str) -> str | None:
         name = cell.replace("\\", "/")
-        if Path(name).suffix.lower() in SUFFIXES and (root / name).is_file():
-            return name
-        return spellings.get(_loose(name)) or (name if Path(name).suffix.lower() in SUFFIXES else None)
+        # macOS decomposes accents in file names.
+        forms = (name, *(unicodedata.normalize(form, name) for form in ("NFC", "NFD")))
+        there = (form for form in forms if _like_a_photo(form) and os.path.isfile(self.root / form))  # noqa: PTH113
+        return next(there, None) or self.spellings.get(_loose(name))
 
-    def is_row(line: str, separator: str) -> bool:
-        return len(cells := _cells(line, separator)) > 1 and any(map(file_named, cells))
+    def is_comment(self, cells: Sequence[str]) -> bool:
+        if not cells[0].startswith("#") or self.find(cells[0]):
+            return False
+        return bool(re.match(r"#(\s|$)", cells[0])) or not any(map(self.find, filter(_like_a_photo, cells)))
 
-    opening = [line for _, line in lines[:_OPENING_LINES]]
-    separator = next((mark for mark in "\t;,| " if any(is_row(line, mark) for line in opening)), None)
-    if separator is None:
-        raise InputError(f"{table} has no row with an image file and a label, such as: cats/01.jpg,cat")
-    first = next(index for index, line in enumerate(opening) if is_row(line, separator))
-    sample = _cells(opening[first], separator)
-    file_column = max(
-        range(len(sample)),
-        key=lambda i: (Path(sample[i]).suffix.lower() in SUFFIXES, bool(file_named(sample[i])), -i),
-    )
-    # Lines above are a title or a header, unless they follow the header or name an image: then a faulty row.
-    above = [_cells(line, separator) for line in opening[:first]]
-    headers = [index for index, cells in enumerate(above) if _label_title(cells) is not None]
-    header = above[headers[-1]] if headers else []
-    faulty = [
-        index for index, line in enumerate(opening[:first]) if Path(line.strip()).suffix.lower() in SUFFIXES
-    ]
-    first = headers[-1] + 1 if headers else min(faulty, default=first)
-    label_column = _label_column(table, header, sample, file_column)
+    def in_row(self, cells: Sequence[str]) -> bool:
+        named = any(_like_a_photo(cell) or self.find(cell) for cell in cells)
+        return named and len(cells) > 1 and not self.is_comment(cells)
 
-    files, labels = [], []
-    for number, line in lines[first:]:
-        cells = _cells(line, separator) + [""] * max(len(sample), len(header))
-        if header and cells[: len(header)] == header:
-            continue
-        name, label = file_named(cells[file_column]), cells[label_column]
-        if name is None or not (root / name).is_file():
+
+def open_listed(table: Path, root: Path, request: Request) -> Photos:
+    """The photos under `root` that `table` lists."""
+    text, files = read_text(table), _Files(root)
+    lines = [line.strip() for line in text.split("\n") if line.strip(' \t,;|"\xa0') and line[0] != "#"]
+    single = not any("," in line for line in lines)  # 7,0 is a file and its label
+    if (
+        lines
+        and single
+        and all(WORDNET_ID.fullmatch(each) or class_number(each) is not None for each in lines)
+    ):
+        return _one_label_a_line(table, root, files.beside, _spelt_alike(table, lines))
+
+    header, rows = _header_and_rows(table, text, files)
+    samples = [cells for _, cells in rows[:_OPENING_ROWS] if files.in_row(cells)]
+    titled = label_title(filter(None, header), request.column, table)
+    label_column = header.index(titled) if titled else None
+    file_column = _file_column(samples, files.find, label_column)
+    split_column = next((at for at, title in enumerate(header) if squeezed(title) in _SPLIT_TITLES), None)
+    if label_column is None:
+        label_column = _untitled_label_column(table, samples[0], {file_column, split_column})
+    width = max(len(header), *map(len, samples))
+    rows = [(number, cells + [""] * (width - len(cells))) for number, cells in rows]
+    split = None
+    if split_column not in (None, label_column, file_column):
+        split, rows = _of_split(table, rows, split_column or 0, label_column, request)
+
+    names, labels = [], []
+    for number, cells in rows:
+        if (name := files.find(cells[file_column])) is None:
             raise InputError(f"{table}, line {number}: there is no image '{cells[file_column]}' under {root}")
-        if not label:
+        if not cells[label_column]:
             raise InputError(f"{table}, line {number}: '{name}' has no label")
-        files.append(os.path.normpath(name).replace(os.sep, "/"))
-        # Kaggle's list follows the id with boxes; spreadsheets write 3 as 3.0.
-        labels.append(re.sub(r"^(n\d{8}) \d.*|^(\d+)[.,]0{1,2}$", r"\1\2", label))
-    if (twice := Counter(files).most_common(1)[0])[1] > 1:
+        names.append(os.path.normpath(name).replace(os.sep, "/"))
+        labels.append(cells[label_column])
+    if (twice := Counter(names).most_common(1)[0])[1] > 1:
         raise InputError(f"{table} lists '{twice[0]}' {twice[1]} times; keep one row for each image")
-    spelling = {_loose(label): label for label, _ in reversed(Counter(labels).most_common())}
-    return Photos(root, files, [spelling[_loose(label)] for label in labels], "csv")
+    photos = Photos(root, names, _spelt_alike(table, labels), "csv")
+    photos.split = split
+    photos.counts_from_1 = titled in ("TrueLabel", "TargetClass") and "ImageId" in header  # NIPS 2017's
+    return photos
 
 
-def _cells(line: str, separator: str) -> list[str]:
+def _rows(table: Path, text: str, separator: str) -> Iterator[Row]:
     if separator == " ":
-        return line.strip().rsplit(maxsplit=1)
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
+        lines = enumerate(text.split("\n"), 1)
+        yield from ((number, line.strip().rsplit(maxsplit=1)) for number, line in lines if line.strip())
+        return
+    reader, start = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True), 1
+    try:
+        for cells in reader:
+            if any(cell.strip(' \t,;|"\xa0') for cell in cells):
+                yield start, [cell.strip() for cell in cells]
+            start = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{table}, line {start}: {error}; is a quotation mark left open?") from error
+
+
+def _header_and_rows(table: Path, text: str, files: _Files) -> tuple[list[str], list[Row]]:
+    for separator in "\t;,| ":
+        opening = [cells for _, cells in islice(_rows(table, text, separator), _OPENING_ROWS)]
+        if (first := next((at for at, cells in enumerate(opening) if files.in_row(cells)), None)) is not None:
+            break
+    else:
+        raise InputError(f"{table} has no row with an image file and a label, such as: cats/01.jpg,cat")
+    # Lines above are a title or a header, unless they follow the header or name an image: then a faulty row.
+    above = list(enumerate(opening[:first]))
+    headers = [at for at, cells in above if len(cells) > 1 and label_titles(cells)]
+    faulty = [at for at, cells in above if _like_a_photo(cells[-1]) and not files.is_comment(cells)]
+    if not (headers or faulty) and first and len(opening[first - 1]) == len(opening[first]):
+        headers = [first - 1]
+    header = opening[headers[-1]] if headers else []
+    rows = islice(
+        _rows(table, text, separator), headers[-1] + 1 if headers else min(faulty, default=first), None
+    )
+    return header, [(n, cells) for n, cells in rows if cells != header and not files.is_comment(cells)]
+
+
+def _like_a_photo(cell: str) -> bool:
+    return Path(cell).suffix.lower() in SUFFIXES and "://" not in cell
 
 
 def _loose(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def _label_title(header: list[str]) -> int | None:
-    titles = [re.sub(r"[\W_]", "", title).lower() for title in header]
-    return next(
-        (titles.index(title) for title in _LABEL_HEADERS if title in titles and len(titles) > 1), None
-    )
+def _file_column(samples: list[list[str]], find: Callable[[str], str | None], label: int | None) -> int:
+    def evidence(column: int) -> tuple[bool, bool, int]:
+        cells = [row[column] for row in samples if column < len(row)]
+        return any(map(find, cells)), any(map(_like_a_photo, cells)), -column
+
+    return max((column for column in range(len(samples[0])) if column != label), key=evidence)
 
 
-def _label_column(table: Path, header: list[str], sample: list[str], file_column: int) -> int:
-    if (titled := _label_title(header)) is not None:
-        return titled
-    others = [index for index, cell in enumerate(sample) if cell and index != file_column]
+def _untitled_label_column(table: Path, sample: list[str], taken: set[int | None]) -> int:
+    others = [column for column, cell in enumerate(sample) if cell and column not in taken]
+    others = [column for column in others if WORDNET_ID.fullmatch(sample[column])] or others
     if len(others) != 1:
         raise InputError(
-            f"{table}: cannot tell which column holds the labels; add a header that calls it 'label'"
+            f"{table}: cannot tell which column holds the labels; "
+            "call it 'label' in a header, or give its title as --label-column"
         )
     return others[0]
+
+
+def _of_split(
+    table: Path, rows: list[Row], column: int, label_column: int, request: Request
+) -> tuple[str | None, list[Row]]:
+    """The split that is wanted and its rows; all rows if the column turns out to be about something else."""
+    splits: dict[str, list[Row]] = {}
+    for row in rows:
+        splits.setdefault(row[1][column].lower(), []).append(row)
+    stated = (request.split or "").lower()
+    if stated == WHOLE or (request.found and len(splits) == 1):
+        return None, rows
+    if not any(map(is_split, splits)) and (request.found or not stated):
+        return None, rows
+    names = request.splits(splits, table)
+    name = next((name for name in names if splits[name][0][1][label_column]), names[0])
+    return name, splits[name]
+
+
+def _spelt_alike(table: Path, labels: Sequence[str]) -> list[str]:
+    """One spelling for each class, whatever its letter case or number format."""
+    counts = Counter(labels)
+    if any(label.isdecimal() for label in counts):
+        for label in (label for label in counts if re.fullmatch(r"[1-9][.,]\d{3}", label)):
+            raise InputError(
+                f"{table}: the label {label} may have a thousands separator; write plain numbers"
+            )
+
+    def plain(label: str) -> str:
+        number = None if label.isdecimal() else class_number(label)
+        # Kaggle's ImageNet list follows the id with boxes.
+        return re.sub(r"^(n\d{8}) \d.*", r"\1", label) if number is None else str(number)
+
+    labels = list(map(plain, labels))
+    spelling = {_loose(label): label for label, _ in reversed(Counter(labels).most_common())}
+    return [spelling[_loose(label)] for label in labels]
 
 
 def _one_label_a_line(table: Path, root: Path, photos: list[Path], labels: list[str]) -> Photos:

@@ -1,19 +1,24 @@
 """Matching a data set's classes to a model's outputs."""
 
-import json
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
+from feint.classification.data.class_files import numbered_names, read_classes
 from feint.core.errors import InputError, unknown
-from feint.core.io.files import read_text
 
+__all__ = ["class_number", "imagenet_classes", "match_classes", "read_classes", "wordnet_ids"]
+
+WITH_BACKGROUND = 1001
+"""TensorFlow's ImageNet models have this many outputs: a background class, and then the usual ones."""
 WORDNET_ID = re.compile(r"n\d{8}", re.IGNORECASE)
 _IMAGENET_SETS = {
     1000: "imagenet-1k",
+    11221: "imagenet-21k-miil",
     11821: "imagenet-12k",
     21841: "imagenet-22k",
+    21842: "imagenet-22k-ms",
     21843: "imagenet-21k-goog",
 }
 
@@ -22,25 +27,29 @@ def imagenet_classes(count: int) -> list[str] | None:
     """ImageNet's class names, synonyms joined by commas, if it has a set of this size."""
     from timm.data import ImageNetInfo
 
+    if count == WITH_BACKGROUND:
+        return ["background", *ImageNetInfo().label_descriptions()]
     return list(ImageNetInfo(_IMAGENET_SETS[count]).label_descriptions()) if count in _IMAGENET_SETS else None
 
 
-def read_classes(path: Path) -> list[str]:
-    """Class names in the order of a model's outputs: one a line, or a JSON list."""
-    text = read_text(path)
-    if path.suffix.lower() != ".json":
-        return [line.strip() for line in text.splitlines() if line.strip()]
-    try:
-        names = json.loads(text)
-        return (
-            [str(names[str(i)]) for i in range(len(names))]
-            if isinstance(names, dict)
-            else list(map(str, names))
-        )
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{path} must hold a list of class names, or a map from 0, 1, ... to names"
-        ) from error
+def wordnet_ids(count: int) -> list[str]:
+    """The ids of ImageNet's set of this size, if it has one."""
+    if count == WITH_BACKGROUND:
+        return ["background", *wordnet_ids(count - 1)]
+    if count not in _IMAGENET_SETS:
+        return []
+    from timm.data import ImageNetInfo
+
+    return list(ImageNetInfo(_IMAGENET_SETS[count]).label_names())
+
+
+def class_number(name: str) -> int | None:
+    """The whole number that a label spells, also as a float was saved: 3.0, 3,00 or 3.000e+00."""
+    if name.isdecimal():
+        return int(name)
+    if not re.fullmatch(r"\+?\d+([.,]\d*)?([eE][+-]\d\d)?", name):
+        return None
+    return int(value) if (value := float(name.replace(",", "."))).is_integer() else None
 
 
 def match_classes(
@@ -53,14 +62,13 @@ def match_classes(
     if known is not None and len(known) != outputs:
         raise InputError(f"the model has {outputs} outputs but {len(known)} class names; check --classes")
     lookup = _lookup(known or ())
-    if all(len(lookup[_plain(name)]) == 1 for name in names):
-        return [lookup[_plain(name)][0] for name in names]
-    if all(name.isdecimal() for name in names):
-        return [int(name) for name in names]
-    if all(WORDNET_ID.fullmatch(name) for name in names) and outputs in _IMAGENET_SETS:
-        from timm.data import ImageNetInfo
-
-        lookup = _lookup(ImageNetInfo(_IMAGENET_SETS[outputs]).label_names())
+    for spelling in (names, [name for _, name in numbered_names(names) or ()]):
+        if spelling and all(len(lookup[_plain(name)]) == 1 for name in spelling):
+            return [lookup[_plain(name)][0] for name in spelling]
+    if len(numbers := [n for n in map(class_number, names) if n is not None]) == len(names):
+        return numbers
+    if all(WORDNET_ID.fullmatch(name) for name in names) and (ids := wordnet_ids(outputs)):
+        lookup = _lookup(ids)
     elif len(names) == outputs and (known is None or ordered):
         return list(range(outputs))
     elif known is None:
@@ -95,4 +103,4 @@ def _lookup(known: Sequence[str]) -> defaultdict[str, list[int]]:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", name).strip().casefold()
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name)).strip().casefold()

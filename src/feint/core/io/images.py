@@ -2,6 +2,8 @@
 
 import base64
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,10 @@ SUFFIXES = {
     ".jpg",
     ".jpeg",
     ".jfif",
+    ".jpe",
+    ".mpo",
+    ".jp2",
+    ".pnm",
     ".png",
     ".bmp",
     ".webp",
@@ -27,6 +33,7 @@ SUFFIXES = {
     ".gif",
     ".avif",
 }
+UNREADABLE = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".exr", ".dcm"}
 MAX_PIXELS = 64_000_000
 RANGE_SLACK = 1e-3
 
@@ -35,18 +42,40 @@ def image_files(folder: Path) -> list[Path]:
     return [path for path in entries(folder) if path.suffix.lower() in SUFFIXES]
 
 
-def open_image(path: Path) -> Image.Image:
-    """A photo as upright 8-bit RGB. Alpha is dropped, as the usual training loaders drop it."""
+@contextmanager
+def _opened(source: Path | io.BytesIO, name: object) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as file:
+        with Image.open(source) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise ValueError(f"{file.width} x {file.height} is over the limit of {MAX_PIXELS:,} pixels")
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # Pillow would clip 16-bit grey instead of scaling it
-                image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-            return image if image.mode == "RGB" else image.convert("RGB")
+            yield file
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read the image {path}: {error}; replace or remove it") from error
+        raise InputError(f"cannot read the image {name}: {error}; replace or remove it") from error
+
+
+def image_size(path: Path) -> tuple[int, int]:
+    """The stored height and width, from the header alone."""
+    with _opened(path, path) as file:
+        return file.height, file.width
+
+
+def open_image(source: Path | io.BytesIO, name: str = "") -> Image.Image:
+    """A photo as upright 8-bit RGB. Alpha is dropped, as the usual training loaders drop it."""
+    with _opened(source, name or source) as file:
+        return as_rgb(ImageOps.exif_transpose(file))
+
+
+def as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):  # Pillow would clip such grey instead of scaling it
+        values = np.asarray(image, np.float32)
+        low, high, floats = values.min(), values.max(), image.mode == "F"
+        # Floats that are all whole numbers were bytes once.
+        white = LEVELS if floats and high > 1 and (values % 1 == 0).all() else 1 if floats else 2**16 - 1
+        if not (low >= -RANGE_SLACK and high <= white + RANGE_SLACK):
+            kind = "floats" if floats else "integers"
+            raise InputError(f"its {kind} run from {low:.3g} to {high:.3g}, not from 0 to {white}")
+        image = Image.fromarray((values / (white / LEVELS)).round().astype(np.uint8))
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def to_tensor(image: Image.Image) -> Tensor:

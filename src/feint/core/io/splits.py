@@ -1,0 +1,48 @@
+"""Finding a data set's splits, and choosing among them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+from feint.core.errors import InputError, unknown
+from feint.core.io.files import entries
+
+TRAINING, VALIDATION, TEST = ("train", "training"), ("val", "valid", "validation"), ("test", "testing")
+WHOLE = "none"
+"""As a split, this takes the data as one part, whatever its folders are called."""
+
+
+def is_split(name: str) -> bool:
+    return name.lower() in TRAINING + VALIDATION + TEST
+
+
+def split_folders(
+    folder: Path, stated: str | None, is_class: Callable[[Path], bool] = lambda path: False
+) -> dict[str, Path]:
+    """The subfolders that are splits, by name. `is_class` tells a class that is only called like one."""
+    stated = stated and stated.lower()
+    return {
+        path.name.lower(): path
+        for path in (entries(folder) if stated != WHOLE else ())
+        if (not is_class(path) if is_split(path.name) and path.is_dir() else path.name.lower() == stated)
+        and path.is_dir()
+    }
+
+
+def choose(splits: Iterable[str], stated: str | None, usual: Sequence[str], where: object) -> list[str]:
+    """Those of `splits` that are the one stated or else one of the `usual`, best first."""
+    named = {name.lower(): name for name in splits}
+    if stated:
+        usual = [stated.lower(), *next((same for same in (TRAINING, TEST) if stated.lower() in same), ())]
+    if found := [named[name] for name in dict.fromkeys(usual) if name in named]:
+        return found
+    if not named:
+        raise InputError(f"{where} has no '{usual[0]}' split, only one part; leave out --split")
+    if stated:
+        raise InputError(f"{where}: {unknown('split', stated, named)}")
+    raise InputError(f"{where} has no '{usual[0]}' split, only {', '.join(named)}; choose with --split")
+
+
+def require_whole(stated: str | None, where: object) -> None:
+    """Refuse a split of data that has one part. Calling that part `train` scores what trained the model."""
+    if stated and stated.lower() not in (WHOLE, *TRAINING):
+        choose((), stated, (), where)
