@@ -41,8 +41,8 @@ def test_boxes_read_alike_however_they_were_saved(tmp_path, text, encoding):
     [
         ("1,2,3,4\n1,2,3\n", "line 2"),
         ("1,2,3,4\nfive,6,7,8\n", "line 2"),
-        ("x1,y1,x2,y2\n1,2,3,4\n", "columns must be"),
-        ("w,h,x,y\n1,2,3,4\n", "columns must be"),
+        ("x1,y1,x2,h\n1,2,3,4\n", "columns must be"),
+        ("a,b,x,y\n1,2,3,4\n", "columns must be"),
         ('"1,201",2,3,4\n', "thousands separator"),
         ("1;2;3,5;4\n1.201;2;3;4\n", "line 2.*decimal points"),
         ("1,5 2,5 3,5 4,5\n", "decimal commas"),
