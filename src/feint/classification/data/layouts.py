@@ -112,7 +112,11 @@ def _open_split(folder: Path, labels: Path | None, request: Request) -> Images:
 def _other_folders(root: Path) -> list[Path]:
     """The folders of photos that are not called like splits."""
     others = (path for path in entries(root) if path.is_dir() and not is_split(path.name))
-    return [path for path in others if any(_walk(path, root))]
+    return [path for path in others if _shows_photos(path)]
+
+
+def _shows_photos(folder: Path) -> bool:
+    return any(path.suffix.lower() in SUFFIXES for depth in ("*", "*/*") for path in folder.glob(depth))
 
 
 def _is_class(folder: Path) -> bool:
@@ -148,8 +152,9 @@ def _open_folder(folder: Path, labels: Path | None, request: Request) -> Photos:
     unlisted = labels is not None and labels.name == NO_LABELS and not labels.exists()
     if labels is not None and not unlisted:
         return listed(labels)
-    loose = [path.name for path in entries(folder) if _is_photo(path)]
-    classes = {path.name: list(_walk(path, folder)) for path in entries(folder) if path.is_dir()}
+    held = entries(folder)
+    loose = [path.name for path in held if _is_photo(path)]
+    classes = {path.name: list(_walk(path, folder)) for path in held if path.is_dir()}
     files = [file for members in classes.values() for file in members]
     if not unlisted and (table := list_finder.usual_list(folder, bool(loose))):
         return listed(table)
@@ -168,7 +173,7 @@ def _open_folder(folder: Path, labels: Path | None, request: Request) -> Photos:
             found[table] = listed(table)
         except InputError as error:
             if not photos.labelled:
-                if list_finder.about_labels(table) and table.suffix.lower() in (".csv", ".tsv"):
+                if list_finder.about_labels(table) and table.suffix.lower() != ".txt":  # or class names
                     raise InputError(f"{error}; to go without it, give --labels none") from error
                 photos.notes = [*photos.notes, f"{table.name} could not be read as labels ({error})."]
     if len(found) == 1 and not photos.labelled and list_finder.about_labels(*found):

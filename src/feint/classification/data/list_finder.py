@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from feint.core.io.files import child, entries
+from feint.core.io.files import child
 from feint.core.io.images import image_files
 
 IMAGENET_LISTS = (
@@ -31,7 +31,7 @@ def usual_list(folder: Path, loose: bool) -> Path | None:
 
 def other_lists(folder: Path, photos: Sequence[str]) -> list[Path]:
     """The tables in a folder, or beside it and named after it, that mention its photos or labels."""
-    stems = {Path(photo).stem.lower() for photo in photos}
+    stems = {photo.rpartition("/")[2].rpartition(".")[0].lower() for photo in photos}
 
     def mentions(table: Path) -> bool:
         with table.open("rb") as file:
@@ -43,9 +43,10 @@ def other_lists(folder: Path, photos: Sequence[str]) -> list[Path]:
 
     name, parent = folder.name.lower(), folder.parent
     beside = parent.glob("*.*") if name in PHOTO_FOLDERS else parent.glob(f"{folder.name}[_-]*.*")
-    tables = [path for path in (*entries(folder), *sorted(beside)) if path.suffix.lower() in _TABLES]
-    tables = [table for table in tables if table.is_file() and not table.name.startswith(".")]
-    return [table for table in tables if (table.parent == folder and about_labels(table)) or mentions(table)]
+    tables = [path for path in (*folder.iterdir(), *beside) if path.suffix.lower() in _TABLES]
+    tables = [table for table in sorted(tables) if table.is_file() and not table.name.startswith(".")]
+    own = [table for table in tables if table.parent == folder and table.suffix.lower() != ".json"]
+    return [table for table in tables if (table in own and about_labels(table)) or mentions(table)]
 
 
 def about_labels(table: Path) -> bool:

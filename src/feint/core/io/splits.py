@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from feint.core.errors import InputError, unknown
-from feint.core.io.files import entries
 
 TRAINING, VALIDATION, TEST = ("train", "training"), ("val", "valid", "validation"), ("test", "testing")
 WHOLE = "none"
@@ -19,13 +18,13 @@ def split_folders(
     folder: Path, stated: str | None, is_class: Callable[[Path], bool] = lambda path: False
 ) -> dict[str, Path]:
     """The subfolders that are splits, by name. `is_class` tells a class that is only called like one."""
-    stated = stated and stated.lower()
-    return {
-        path.name.lower(): path
-        for path in (entries(folder) if stated != WHOLE else ())
-        if (not is_class(path) if is_split(path.name) and path.is_dir() else path.name.lower() == stated)
-        and path.is_dir()
+    stated = (stated or "").lower()
+    named = {path.name.lower(): path for path in folder.iterdir() if stated != WHOLE}
+    found = {
+        name: path for name, path in named.items() if (is_split(name) or name == stated) and path.is_dir()
     }
+    usual = [path for name, path in found.items() if is_split(name)]
+    return {} if usual and all(map(is_class, usual)) else dict(sorted(found.items()))
 
 
 def choose(splits: Iterable[str], stated: str | None, usual: Sequence[str], where: object) -> list[str]:
