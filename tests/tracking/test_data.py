@@ -1,3 +1,6 @@
+from fractions import Fraction
+
+import av
 import numpy as np
 import pytest
 import torch
@@ -6,6 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from feint.core.errors import InputError
+from feint.core.io.video import read_frames
 from feint.core.specs import DataSpec
 from feint.tracking.data.annotations import read_regions
 from feint.tracking.data.clips import Clip
@@ -162,3 +166,90 @@ def test_the_fingerprint_follows_frames_and_boxes(tmp_path):
     write_rows(tmp_path / "a/groundtruth_rect.txt", true_boxes(2, (1, 1)))
     write_frames(tmp_path / "b/img", true_boxes(2, (1, 1)))
     assert len({*digests, *(opened(tmp_path / name).digest([0]) for name in ("a", "b"))}) == 3
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x_min,y_min,x_max,y_max\n10,12,30,28",
+        "x0 y0 x1 y1\n10 12 30 28",
+        "# x1,y1,x2,y2\n10,12,30,28",
+        "ymin;xmin;ymax;xmax\n12;10;28;30",
+        "Center X,Center Y,Width (px),Height (px)\n20,20,20,16",
+        "w,h,x1,y1\n20,16,10,12",
+        "# x is the left\n10,12,20,16",
+        "m10,12,20,16,0,320",
+        "m8,11,30,20,35,17,440,3",  # two runs of ones: columns 5 to 21 of row 1, and 12 to 14 of row 16
+    ],
+)
+def test_corners_centres_and_masks_are_read_as_boxes(tmp_path, text):
+    (tmp_path / "boxes.txt").write_text(text)
+    expected = [13, 12, 17, 16] if text.startswith("m8") else [10, 12, 20, 16]
+    assert read_regions(tmp_path / "boxes.txt", polygons=True) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("x1,y1,x2,y2\n40,30,16,16", "negative size"), ("m1,1,2,2,3,9", "a mask is")]
+)
+def test_a_region_that_belies_its_form_is_refused(tmp_path, text, message):
+    (tmp_path / "boxes.txt").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_regions(tmp_path / "boxes.txt", polygons=True)
+
+
+@pytest.mark.parametrize("layout", ["otb", "vot", "lasot"])
+def test_a_first_box_alone_will_do(tmp_path, layout):
+    truth = next(write_sequence(tmp_path, layout, 3).glob("groundtruth*"))
+    truth.write_text(truth.read_text().split()[0])
+    data = opened(tmp_path)
+    assert (data.labelled, data.clip(0).resets, data.clip(0).box(0).centre) == (False, False, (48, 38))
+
+
+def test_lasots_trains_are_not_its_training_split(tmp_path):
+    for name in ("kite-1", "train-1", "train-2"):
+        write_sequence(tmp_path / name[:-2] / name, "lasot", 2)
+    (tmp_path / "testing_set.txt").write_text("train-2\n")
+    assert (opened(tmp_path).ids, opened(tmp_path, True).ids) == (["train-2"], ["kite-1", "train-1"])
+
+
+def test_vots_year_sets_the_lengths_of_eao(tmp_path):
+    for year, lengths in (("2016", (108, 371)), ("2018", None), ("2019", (46, 291))):
+        assert opened(write_sequence(tmp_path / f"VOT{year}/ball", "vot", 3)).clip(0).eao_lengths == lengths
+
+
+def test_tiger1_in_both_toolkits_lengths(tmp_path):
+    (tmp_path / "Tiger1/img").mkdir(parents=True)
+    for number in range(1, 355):
+        (tmp_path / f"Tiger1/img/{number:04d}.jpg").touch()
+    for count, first in ((354, "0001.jpg"), (349, "0006.jpg")):
+        write_rows(tmp_path / "Tiger1/groundtruth_rect.txt", true_boxes(count))
+        assert (opened(tmp_path).clip(0).source[0].name, len(opened(tmp_path).notes)) == (first, count == 354)
+
+
+@pytest.mark.parametrize("option", [{"labels": "a.txt"}, {"split": "val"}, {"label_order": "sorted"}])
+def test_an_option_without_effect_is_refused(tmp_path, option):
+    write_frames(tmp_path / "imgs", true_boxes(2))
+    assert len(opened(tmp_path, box="1,2,3,4").clip(0).source) == 2
+    with pytest.raises(InputError, match="--" + next(iter(option)).replace("_", "-")):
+        opened(tmp_path, box="1,2,3,4", **option)
+
+
+@pytest.mark.parametrize("turns", range(4))
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_a_video_is_read_as_a_player_shows_it(tmp_path, turns, mirrored):
+    pixels = draw([8, 8, 16, 16])
+    with av.open(tmp_path / "clip.mov", "w") as container:
+        stream = container.add_stream("png", rate=25, width=128, height=96, pix_fmt="rgb24")
+        stream.set_display_rotation(90 * turns, hflip=mirrored)
+        container.mux([*stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")), *stream.encode()])
+    shown = np.rot90(pixels, turns)[:, :: -1 if mirrored else 1]
+    assert np.array_equal(next(read_frames(tmp_path / "clip.mov")).permute(1, 2, 0), shown)
+
+
+def test_a_videos_pixels_are_made_square(tmp_path):
+    with av.open(tmp_path / "clip.mp4", "w") as container:
+        stream = container.add_stream("mpeg4", rate=25, width=128, height=96)
+        stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
+        frame = av.VideoFrame.from_ndarray(draw([8, 8, 16, 16]), format="rgb24")
+        container.mux([*stream.encode(frame), *stream.encode()])
+    assert next(read_frames(tmp_path / "clip.mp4")).shape == (3, 96, 192)

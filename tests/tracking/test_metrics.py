@@ -99,3 +99,16 @@ def test_the_real_vot2018_run_equals_the_toolkits(shared, golden):
         assert {key: scored[name][key] for key in values} == close(values)
     for tag, value in expected["eao_by_tag"].items():
         assert vot.eao([vot.expectation(each, tag=tag) for each in scored.values()]) == close(value)
+
+
+def test_normalised_precision_at_a_fifth_and_as_the_curves_mean():
+    truth = [[0, 0, 100, 100]] * 2
+    scores = one_pass({"groundtruth": truth, "result": [truth[0], [30.5, 0, 100, 100]]}, "lasot")
+    assert (scores["norm_precision"], scores["norm_precision_auc"]) == (0.5, close((51 + 20) / 102))
+
+
+def test_eao_is_averaged_over_the_years_own_lengths():
+    overlaps = [None] + [1.0] * 49 + [0.0] * 250
+    record = {"overlaps": overlaps, "failed_at": [], "frames": 300, "eao_lengths": [46, 291]}
+    expected = np.mean([min(49 / (length - 1), 1) for length in range(46, 292)])
+    assert vot.eao([vot.expectation(record)], vot.headline([record])[1]) == close(expected)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ _CONTAINERS = {"format_whitelist": "mov,avi,matroska,mpeg,mpegts,mpegvideo,asf,f
 
 
 def read_frames(path: Path) -> Iterator[Tensor]:
-    """A video's frames in order, upright, as RGB bytes shaped (3, H, W). Divide by 255 for [0, 1]."""
+    """A video's frames in order, as a player shows them: RGB bytes shaped (3, H, W)."""
     import av
 
     try:
@@ -25,14 +26,25 @@ def read_frames(path: Path) -> Iterator[Tensor]:
             if not container.streams.video:
                 raise ValueError("it has no picture")
             stream = container.streams.video[0]
-            if stream.width * stream.height > MAX_PIXELS:
+            stretch = stream.sample_aspect_ratio or 1  # DVDs and HDV store pixels that are not square
+            if stream.width * stream.height * max(stretch, 1) > MAX_PIXELS:
                 raise ValueError(f"its frames are over the limit of {MAX_PIXELS:,} pixels")
             for frame in container.decode(stream):
-                # Phones store the sensor's picture and the angle by which to turn it.
-                pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
+                stored = frame.to_ndarray(format="rgb24", width=max(round(frame.width * stretch), 1))
+                pixels = _upright(stored, frame.side_data.get("DISPLAYMATRIX"))
                 yield torch.from_numpy(np.ascontiguousarray(pixels)).permute(2, 0, 1)
     except (av.FFmpegError, OSError, ValueError) as error:
         raise InputError(f"cannot read the video {path}: {error}; convert it to MP4") from error
+
+
+def _upright(pixels: np.ndarray, matrix: Any) -> np.ndarray:
+    """Phones store the sensor's picture, and a matrix that turns and mirrors it."""
+    if matrix is None:
+        return pixels
+    a, b, _, c, d, *_ = np.frombuffer(matrix, np.int32).tolist()  # (x, y) is shown at (ax + cy, bx + dy)
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
 def count_frames(path: Path) -> int:

@@ -10,8 +10,8 @@ import numpy as np
 
 from feint.core.errors import InputError
 from feint.core.io.files import read_text
+from feint.tracking.data.regions import ToBox, declared_form, mask_box
 
-_COLUMNS = re.compile(r"(x[01]?|x_?min|left|l) (y[01]?|y_?min|top|t) (w|width) (h|height)|x1 y1 .* x4 y4")
 _DECIMAL = re.compile(r"[-+]?\d+([,.]\d+)?|nan", re.IGNORECASE)
 
 
@@ -19,19 +19,20 @@ def read_regions(path: Path, *, polygons: bool) -> list[list[float]]:
     """A row per frame: left, top, width, height or, with `polygons`, possibly four corners."""
     rows: list[list[float]] = []
     marks: set[str] = set()
-    for number, line in _lines(path):
+    to_box: ToBox | None = None
+    for number, line in _lines(path, remarks=True):
         where = f"{path}, line {number}"
+        if line.startswith("#"):  # NumPy writes its header as a remark
+            to_box = to_box if rows else declared_form(line.strip("# "), where, remark=True) or to_box
+            continue
+        if re.match(r"m-?\d+[\s,;]+-?\d", line):
+            rows.append(list(mask_box(_numbers(re.split(r"[\s,;]+", line[1:])), where)))
+            continue
         fields, used = _fields(line, polygons, where)
         row = _numbers(fields)
-        if row is None and not rows and not _numbers(fields[:1]):
-            names = " ".join(fields).lower()
-            if (
-                len(fields) == 4
-                and {"x", "x1", "xmin", "cx", "left"} & set(names.split())
-                and not _COLUMNS.fullmatch(names)
-            ):
-                raise InputError(f"{where}: the columns must be x, y, width, height, not '{line}'")
-            continue  # a title or a header
+        if row is None and not rows and not _numbers(fields[:1]):  # a title or a header
+            to_box = declared_form(line, where) or to_box
+            continue
         if len(marks := marks | used) > 1:
             raise InputError(f"{where}: the file has both 1.5 and 1,5; use plain decimal points throughout")
         if row is not None and len(row) == 1 and not row[0] > 0:  # a lone NaN or 0 marks an absent target
@@ -39,6 +40,8 @@ def read_regions(path: Path, *, polygons: bool) -> list[list[float]]:
         if row is None or len(row) not in ((4, 8) if polygons else (4,)):
             corners = ", or the eight numbers of four corners" if polygons else ""
             raise InputError(f"{where}: expected x, y, width, height{corners}, not '{line:.80}'")
+        if to_box and len(row) == 4 and min((row := list(to_box(row)))[2:]) < 0 < max(row[:2]):
+            raise InputError(f"{where}: read as its header says, '{line:.80}' has a negative size")
         rows.append(row if np.isfinite(row).all() else [0.0] * 4)
     return rows
 
@@ -60,12 +63,13 @@ def read_attributes(path: Path) -> dict[str, list[str]]:
     return {name.lower().replace(".", "-"): [word.upper() for word in words] for name, *words in rows}
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
+def _lines(path: Path, *, remarks: bool = False) -> Iterator[tuple[int, str]]:
     for number, line in enumerate(unicodedata.normalize("NFKC", read_text(path)).split("\n"), start=1):
         if ";" not in line and re.search(r'"-?\d+,\d+"', line):  # a spreadsheet quotes decimal commas
             line = ";".join(next(csv.reader([line])))
         line = re.sub(r"""["'`()\[\]\ufeff]""", "", line).replace("|", ";").replace("\u2212", "-")
-        if line := re.sub(r"^[\s,;]+|[\s,;]+$", "", line.partition("#")[0]):
+        kept = line if remarks and line.lstrip().startswith("#") else line.partition("#")[0]
+        if line := re.sub(r"^[\s,;]+|[\s,;]+$", "", kept):
             yield number, line
 
 

@@ -30,6 +30,8 @@ class Clip:
     flags: dict[str, np.ndarray] = field(default_factory=dict)
     """The benchmark's labels per frame, by the name of their file."""
     attributes: Sequence[str] = ()
+    eao_lengths: tuple[int, int] | None = None
+    """The sequence lengths that EAO is averaged over, where they are not VOT2018's."""
 
     @property
     def labelled(self) -> bool:

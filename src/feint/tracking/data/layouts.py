@@ -11,7 +11,7 @@ import numpy as np
 from feint.core.errors import InputError
 from feint.core.io.files import child, entries, write_text
 from feint.tracking.data.annotations import read_flags, read_regions
-from feint.tracking.data.clips import Benchmark, Clip, numbered_images
+from feint.tracking.data.clips import Benchmark, Clip, numbered_images, polygon_box
 
 TAGS = ("camera_motion", "illum_change", "motion_change", "occlusion", "size_change")
 PROBED = 6  # folders looked at on each level when only the layout is in question
@@ -23,6 +23,7 @@ ANNOTATED = {
     "football1": (1, 74),
     "freeman3": (1, 460),
     "freeman4": (1, 283),
+    "tiger1": (6, 354),
 }
 _TRUTH = re.compile(r"groundtruth(?P<rect>_rect)?(\.(?P<target>\d+))?\.(txt|csv)", re.IGNORECASE)
 
@@ -81,14 +82,14 @@ def find_targets(folder: Path, depth: int = 2) -> list[Target]:
         return [Target(f"{name}-{n}" if n else name, path) for n, path in zip(numbers, filled, strict=True)]
     found = {inner: find_targets(inner, depth - 1) for inner in _folders(folder)} if depth else {}
     if any(target.truth.parent == inner for inner, targets in found.items() for target in targets):
-        for inner in (inner for inner, targets in found.items() if not targets and len(_frames(inner)) > 1):
+        for inner in (inner for inner, targets in found.items() if not targets and len(frames_in(inner)) > 1):
             raise InputError(
                 f"sequence {inner.name} has frames but no groundtruth.txt or groundtruth_rect.txt"
             )
     return [target for targets in found.values() for target in targets]
 
 
-def _frames(folder: Path) -> list[Path]:
+def frames_in(folder: Path) -> list[Path]:
     return numbered_images(child(folder, "img", "color", "imgs", "images", "frames") or folder)
 
 
@@ -109,14 +110,16 @@ def read_clip(target: Target, attributes: Sequence[str] = ()) -> Clip:
     name, folder, benchmark = target.name, target.truth.parent, _benchmark(target.truth)
     regions = read_regions(target.truth, polygons=benchmark in ("vot", "own"))
     benchmark = "vot" if any(len(region) == 8 for region in regions) else benchmark
-    frames = _frames(folder)
-    if len(frames) > len(regions) and name.lower() in ANNOTATED:
+    if benchmark == "vot" and len(regions) == 1:  # resets need the truth in every frame
+        benchmark, regions = "own", [list(polygon_box(regions[0])) if len(regions[0]) == 8 else regions[0]]
+    frames = frames_in(folder)
+    if len(frames) > len(regions) > 1 and name.lower() in ANNOTATED:
         first, last = ANNOTATED[name.lower()]
         frames = frames[first - 1 : last] or frames
-    if len(frames) != len(regions) and not (benchmark == "got10k" and len(regions) == 1 and frames):
+    if len(frames) != len(regions) and not (len(regions) == 1 and frames):
         raise InputError(
             f"sequence {name} has {len(frames)} frames but {len(regions)} boxes in {target.truth.name}; "
-            "give one line for each frame, with zeros where the target is absent"
+            "give one line for each frame, with zeros where the target is absent, or only the first"
         )
     clip = Clip(name, benchmark, frames, regions, attributes=attributes)
     for file in LAYOUTS[benchmark].flags if clip.labelled else ():

@@ -3,31 +3,41 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import xxhash
 
-from feint.core.errors import InputError, unknown
+from feint.core.errors import InputError
 from feint.core.io import video
 from feint.core.io.files import child, digest, read_text
+from feint.core.io.splits import TEST, TRAINING, VALIDATION, WHOLE, choose, require_whole, split_folders
 from feint.core.specs import DataSpec
 from feint.core.task import Data
 from feint.tracking.data.annotations import read_attributes
-from feint.tracking.data.clips import Clip, numbered_images
-from feint.tracking.data.layouts import Target, find_targets, holds_sequences, read_clip
+from feint.tracking.data.clips import Clip
+from feint.tracking.data.layouts import Target, find_targets, frames_in, holds_sequences, read_clip
 
 NO_TRUTH = (
     "There is no ground truth after the first frame, so the tracker's own clean track is the reference: "
     "the figures say how far an attack moves it, not how well it tracks."
 )
+WHOLE_TIGER = (
+    "Tiger1 is scored on all 354 frames, as got10k scores it. To start at frame 6, as pysot-toolkit does, "
+    "delete the first five lines of its annotations."
+)
+EAO_LENGTHS = {"2016": (108, 371), "2019": (46, 291)}
+"""By VOT's year, as pysot-toolkit has them."""
 _LASOT_LISTS = {"train": "training_set.txt", "test": "testing_set.txt"}
 
 
 class Clips(Data):
     """Annotations are checked at once and read again when needed, so memory stays flat."""
 
-    def __init__(self, sources: Sequence[Target | Clip], attributes: dict[str, list[str]]) -> None:
-        self.sources, self.attributes = sources, attributes
+    def __init__(
+        self, sources: Sequence[Target | Clip], attributes: dict[str, list[str]], year: str = ""
+    ) -> None:
+        self.sources, self.attributes, self.year = sources, attributes, year
         self.ids = [source.name for source in sources]
         if twins := [name for name, count in Counter(self.ids).items() if count > 1]:
             raise InputError(f"there are two sequences called {twins[0]}; rename one, or give one data set")
@@ -38,17 +48,25 @@ class Clips(Data):
             )
         self.labelled = all(labelled for _, labelled in kinds)
         self.notes = [] if self.labelled else [NO_TRUTH]
+        if lengths := self.clip(0).eao_lengths:
+            self.notes.append(
+                f"EAO is averaged over VOT{year}'s lengths, {lengths[0]} to {lengths[1]} frames."
+            )
+        if "Tiger1" in self.ids and len(self.clip(self.ids.index("Tiger1")).regions) == 354:
+            self.notes.append(WHOLE_TIGER)
 
     def clip(self, position: int) -> Clip:
         source = self.sources[position]
         if isinstance(source, Clip):
             return source
-        if own := child(source.truth.parent, "attrs.txt"):
-            return read_clip(source, re.findall(r"\w+", read_text(own).upper()))
-        names = source.name.lower(), source.truth.parent.name.lower()
-        return read_clip(
-            source, next((self.attributes[name] for name in names if name in self.attributes), ())
-        )
+        clip = read_clip(source, self._attributes_of(source))
+        return replace(clip, eao_lengths=EAO_LENGTHS.get(self.year)) if clip.resets else clip
+
+    def _attributes_of(self, target: Target) -> Sequence[str]:
+        if own := child(target.truth.parent, "attrs.txt"):
+            return re.findall(r"\w+", read_text(own).upper())
+        names = target.name.lower(), target.truth.parent.name.lower()
+        return next((self.attributes[name] for name in names if name in self.attributes), ())
 
     def digest(self, positions: Sequence[int]) -> str:
         state = xxhash.xxh3_64()
@@ -58,6 +76,7 @@ class Clips(Data):
                 clip.regions,
                 {k: v.tolist() for k, v in clip.flags.items()},
                 clip.attributes,
+                *(clip.eao_lengths or ()),
             )
             pixels = digest(_files(clip))
             state.update(repr((labels, pixels)).encode())
@@ -83,7 +102,10 @@ def open_clips(spec: DataSpec, *, training: bool = False) -> Clips:
     path = Path(spec.path)
     if not path.exists():
         raise InputError(f"no data at {path}")
+    spec.refuse("label_column", "label_order", because="it is for a classifier's labels")
     if spec.box is not None:
+        spec.refuse("labels", because="with --box there is no ground truth and no table of attributes")
+        require_whole(spec.split, path)
         return Clips([_own_clip(path, spec.box)], {})
     targets = _split(path, spec.split, training) if path.is_dir() else []
     if not targets:
@@ -95,7 +117,8 @@ def open_clips(spec: DataSpec, *, training: bool = False) -> Clips:
     table = spec.labels or child(path, *names) or child(targets[0].truth.resolve().parents[1], *names)
     if table and not table.is_file():
         raise InputError(f"no attribute table at {table}")
-    return Clips(targets, read_attributes(table) if table else {})
+    years = re.findall(r"(?<![a-z])vot[-_ a-z]{0,4}(20\d\d)", f"{path.resolve()} {spec.name}".lower())
+    return Clips(targets, read_attributes(table) if table else {}, years[-1] if years else "")
 
 
 def _own_clip(path: Path, box: Sequence[float]) -> Clip:
@@ -104,28 +127,31 @@ def _own_clip(path: Path, box: Sequence[float]) -> Clip:
     if path.is_dir():
         if holds_sequences(path):
             raise InputError(f"{path} has annotations of its own; leave out the box")
-        return Clip(path.resolve().name, "own", numbered_images(path), [list(box)])
+        return Clip(path.resolve().name, "own", frames_in(path), [list(box)])
     if path.suffix.lower() not in video.SUFFIXES:
         raise InputError(f"{path} is not a video ({', '.join(sorted(video.SUFFIXES))}) or a folder of frames")
     return Clip(path.stem, "own", path, [list(box)])
 
 
 def _split(path: Path, split: str | None, training: bool) -> list[Target]:
-    # GOT-10k's test split cannot be scored here, so its validation split comes first.
-    wanted = [split.lower()] if split else ["train"] if training else ["val", "test"]
-    folders = {name: folder for name in ("train", "val", "test", *wanted) if (folder := child(path, name))}
+    folders = split_folders(path, split, _is_category_or_sequence)
     lists = {name: file for name, listing in _LASOT_LISTS.items() if (file := child(path, listing))}
-    if chosen := next((folders[name] for name in wanted if name in folders), None):
-        return find_targets(chosen)
-    if listing := next((lists[name] for name in wanted if name in lists), None):
-        return [target for target in find_targets(path) if target.name.lower() in _names(listing)]
-    if training and not split and "test" in lists:
-        return [target for target in find_targets(path) if target.name.lower() not in _names(lists["test"])]
-    if split and not (folders or lists):
-        raise InputError(f"{path} has no splits; leave out the split")
-    if split or len(folders) > 1 or (folders and training):
-        raise unknown("split", wanted[0], [*folders, *lists])
-    return find_targets(path)
+    if (split or "").lower() == WHOLE or not (split or folders or lists):
+        return find_targets(path)
+    if not split and not folders and list(lists) == ["test" if training else "train"]:
+        return [target for target in find_targets(path) if target.name.lower() not in _names(*lists.values())]
+    if not split and not training and not lists and len(folders) == 1:
+        return find_targets(path if folders.keys() <= set(TRAINING) else next(iter(folders.values())))
+    # GOT-10k's test split cannot be scored here, so its validation split comes first.
+    name = choose([*folders, *lists], split, TRAINING if training else VALIDATION + TEST, path)[0]
+    if name in folders:
+        return find_targets(folders[name])
+    return [target for target in find_targets(path) if target.name.lower() in _names(lists[name])]
+
+
+def _is_category_or_sequence(folder: Path) -> bool:
+    """LaSOT has a category called train, which holds train-1 to train-20."""
+    return holds_sequences(folder, 0) or any(folder.glob(f"{folder.name}-[0-9]*/img"))
 
 
 def _names(listing: Path) -> set[str]:

@@ -14,6 +14,7 @@ OVERLAPS = np.linspace(0, 1, 21)
 DISTANCES = np.arange(51)
 PRECISE_WITHIN = 20
 NORMALISED_WITHIN = 0.2
+NORMALISED_DISTANCES = np.linspace(0, 0.5, 51)
 
 
 def measure(
@@ -36,6 +37,8 @@ def measure(
     if benchmark == "lasot":
         relative = (offsets / true[:, 2:]).norm(dim=1).numpy()
         scores["norm_precision"] = float(np.mean(present & (relative <= NORMALISED_WITHIN)))
+        curve = present[:, None] & (relative[:, None] <= NORMALISED_DISTANCES)
+        scores["norm_precision_auc"] = float(curve.mean())
     kept = overlaps[pooled] if pooled.any() else np.zeros(1)
     return scores | {
         "ao": float(kept.mean()),
@@ -59,7 +62,8 @@ def _clamped(boxes: torch.Tensor, frame_size: tuple[int, int]) -> torch.Tensor:
 
 def summarise(records: Sequence[Record], prefix: str = "") -> dict[str, Estimate]:
     """Success and precision are means over sequences; AO and the success rates pool all frames."""
-    names = [name for name in ("success", "precision", "norm_precision") if all(name in r for r in records)]
+    means = "success", "precision", "norm_precision", "norm_precision_auc"
+    names = [name for name in means if all(name in r for r in records)]
     estimates = {name: bootstrap([record[prefix + name] for record in records]) for name in names}
     for name in ("ao", "sr50", "sr75"):
         if pairs := [

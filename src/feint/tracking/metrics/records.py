@@ -18,6 +18,7 @@ _QUALITIES: dict[str, Any] = {
     "success": ("success (AUC)", "higher", "score"),
     "precision": ("precision (20 px)", "higher", "score"),
     "norm_precision": ("normalised precision", "higher", "score"),
+    "norm_precision_auc": ("normalised precision (AUC)", "higher", "score"),
     "ao": ("average overlap", "higher", "score"),
     "sr50": ("SR 0.5", "higher", "score"),
     "sr75": ("SR 0.75", "higher", "score"),
@@ -56,6 +57,8 @@ def describe(clip: Clip, track: Track) -> Record:
     }
     if clip.resets:
         record["tags"] = vot.tag_strings(clip.flags)
+    if clip.eao_lengths:
+        record["eao_lengths"] = list(clip.eao_lengths)
     if clip.benchmark == "got10k":  # its server asks for times
         record |= {
             "times": [round(seconds, 6) for seconds in track.seconds],
@@ -127,7 +130,8 @@ def caveats(records: Sequence[Record]) -> list[str]:
     if with_resets(records):
         if vot.headline(records)[0] != "eao":
             notes.append(
-                f"EAO needs a sequence of {vot.LENGTHS[0]} frames; the headline averages shorter lengths."
+                f"EAO needs a sequence of {vot.lengths(records[0])[0]} frames; "
+                "the headline averages shorter lengths."
             )
     elif np.mean([record["clean_success"] for record in records]) < 0.2:
         notes.append(

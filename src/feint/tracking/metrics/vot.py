@@ -15,7 +15,7 @@ from feint.tracking.metrics.onepass import ratio
 RESTART_AFTER = 5
 BURN_IN = 10
 LENGTHS = (100, 356)
-"""The sequence lengths that the expected overlap is averaged over."""
+"""The sequence lengths that the expected overlap is averaged over, unless a record names others."""
 UNASSIGNED = "unassigned"
 
 
@@ -107,10 +107,15 @@ def tag_strings(flags: Mapping[str, np.ndarray]) -> dict[str, str]:
     return {name: "".join(map(str, values.astype(int))) for name, values in tags.items()}
 
 
+def lengths(record: Record) -> Sequence[int]:
+    return record.get("eao_lengths", LENGTHS)
+
+
 def expectation(
-    record: Record, prefix: str = "", tag: str | None = None, longest: int = LENGTHS[1]
+    record: Record, prefix: str = "", tag: str | None = None, longest: int | None = None
 ) -> np.ndarray:
     """A sequence's part in the expected overlap at each length from 1: sums, weights and presence."""
+    longest = longest or lengths(record)[1]
     if passes := record.get(prefix + "passes"):
         return np.mean(
             [expectation(each | {"tags": record["tags"]}, "", tag, longest) for each in passes], axis=0
@@ -151,7 +156,8 @@ def eao(parts: Sequence[np.ndarray], shortest: int = LENGTHS[0]) -> float:
 
 def headline(records: Sequence[Record]) -> tuple[str, int]:
     """The headline's name and its shortest length. EAO itself is undefined on short sequences."""
-    return ("eao", LENGTHS[0]) if max(r["frames"] for r in records) >= LENGTHS[0] else ("short_eao", 2)
+    shortest = lengths(records[0])[0]
+    return ("eao", shortest) if max(r["frames"] for r in records) >= shortest else ("short_eao", 2)
 
 
 def summarise(records: Sequence[Record], prefix: str = "") -> dict[str, Estimate]:

@@ -42,8 +42,18 @@ class Stateful(Tracker):
 
     def start(self, frame: Frame, box: Box) -> Running:
         tracker = _copied(self.tracker) or self.tracker
-        with torch.enable_grad():  # some learn as they track
-            tracker.init(self._image(frame), tuple(map(int, box)) if self.opencv else np.array(box, float))
+        try:
+            with torch.enable_grad():  # some learn as they track
+                tracker.init(
+                    self._image(frame), tuple(map(int, box)) if self.opencv else np.array(box, float)
+                )
+        except Exception as error:
+            if not self.opencv:
+                raise
+            raise InputError(
+                f"OpenCV's tracker cannot start from the box {','.join(f'{value:g}' for value in box)} "
+                f"({str(error).strip()}); some need one that is clear of the frame's edge"
+            ) from error
         return Running(tracker, box)
 
     def step(self, state: Running, frame: Frame) -> tuple[Box, Running]:
