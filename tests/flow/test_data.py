@@ -287,3 +287,39 @@ def test_the_digest_notices_each_file(kitti, folder):
     (kitti / "training" / folder / "000000_10.png").write_bytes(b"other")
     assert opened(kitti).digest([0]) != before
     assert opened(shutil.copytree(kitti, kitti.with_name("moved"))).digest([0]) == opened(kitti).digest([0])
+
+
+@pytest.mark.parametrize(("scale", "kind"), [(b"-1.0", "<f4"), (b"1.000000", ">f4")])
+def test_a_pfm_beside_a_frame_is_its_flow(tmp_path, scale, kind):
+    values = np.arange(24.0).reshape(2, 4, 3)
+    (tmp_path / "1.pfm").write_bytes(b"PF\n4 2\n" + scale + b"\n" + values[::-1].astype(kind).tobytes())
+    for name in "12":
+        write_png(tmp_path / f"{name}.png", torch.zeros(3, 2, 4))
+    assert np.array_equal(opened(tmp_path).read(0).truth[0].permute(1, 2, 0), values[..., :2])
+    (tmp_path / "1.pfm").rename(tmp_path / "flow.pfm")
+    with pytest.raises(InputError, match=r"flow\.pfm is named like no first frame"):
+        opened(tmp_path)
+
+
+def test_flying_chairs(tmp_path):
+    for number in (1, 2, 3):
+        write_flo(tmp_path / f"data/0000{number}_flow.flo", torch.full((2, 2, 4), float(number)))
+        for frame in (1, 2):
+            Image.new("RGB", (4, 2), (number, frame, 0)).save(tmp_path / f"data/0000{number}_img{frame}.ppm")
+    assert TASK.claims_data(DataSpec(path=tmp_path))
+    pair = opened(tmp_path / "data").read(1)
+    assert (pair.frames[0, :, :2, 0, 0] * 255).round().tolist() == [[2, 1], [2, 2]] and pair.truth.mean() == 2
+    (tmp_path / "FlyingChairs_train_val.txt").write_text("1\n2\n1\n")
+    assert opened(tmp_path).ids == ["00002"]
+    assert open_pairs(DataSpec(path=tmp_path), training=True).ids == ["00001", "00003"]
+    assert len(opened(tmp_path, split="none").ids) == 3
+
+
+def test_a_4k_pair_and_options_without_effect_are_refused(tmp_path):
+    for name in "12":
+        Image.new("1", (3840, 2160)).save(tmp_path / f"{name}.png")
+    with pytest.raises(InputError, match="over the limit"):
+        opened(tmp_path).read(0)
+    for option in ({"split": "val"}, {"box": "1,2,3,4"}):
+        with pytest.raises(InputError, match=f"--{next(iter(option))}"):
+            opened(tmp_path, **option)

@@ -11,6 +11,7 @@ import torch
 from feint.core.engine.admission import Sample
 from feint.core.figures import Figure
 from feint.core.io import video
+from feint.core.io.splits import split_folders
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
 from feint.core.task import Defence, Finished, Record, Task
@@ -23,6 +24,11 @@ from feint.flow.metrics import records as scoring
 from feint.flow.models import MODELS, FlowModel, is_flow_model, load
 
 MOST_ENTRIES = 5000
+
+
+def _crowded(folder: Path) -> bool:
+    with os.scandir(folder) as listing:  # sorting a huge flat folder of photos would take seconds
+        return any(islice(listing, MOST_ENTRIES, None))
 
 
 class FlowTask(Task):
@@ -42,15 +48,14 @@ class FlowTask(Task):
         path = Path(spec.path)
         if not path.is_dir():
             return path.suffix.lower() in video.SUFFIXES
-        with os.scandir(path) as listing:  # sorting a huge flat folder of photos would take seconds
-            crowded = any(islice(listing, MOST_ENTRIES, None))
-        return not crowded and recognise(path) is not None
+        folders = path, *split_folders(path, None).values()
+        return not any(map(_crowded, folders)) and recognise(path) is not None
 
     def load_model(self, spec: ModelSpec) -> FlowModel:
         return load(spec)
 
     def open_data(self, spec: DataSpec, model: FlowModel, *, training: bool = False) -> Pairs:
-        return open_pairs(spec)
+        return open_pairs(spec, training=training)
 
     def defend(self, model: FlowModel, defence: Defence) -> FlowModel:
         defended = copy.copy(model)

@@ -5,14 +5,19 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
-from feint.core.errors import InputError, unknown
-from feint.core.io.files import child, entries
+from feint.core.errors import InputError
+from feint.core.io.files import child, entries, read_text
 from feint.core.io.images import SUFFIXES, image_files
+from feint.core.io.splits import TEST, TRAINING, VALIDATION, WHOLE, choose, require_whole, split_folders
 
 KITTI_FRAMES = ("image_2", "colored_0", "image_0")
 SINTEL_PASSES = ("clean", "final", "albedo")
 MIDDLEBURY_FRAMES = {f"frame{number:02d}" for number in range(7, 15)}
-TRUTH_SUFFIXES = {".flo", ".png"}
+FLOW_SUFFIXES = {".flo", ".pfm"}
+TRUTH_SUFFIXES = {*FLOW_SUFFIXES, ".png"}
+CHAIRS_ENDINGS = (("_img1", "_img2", "_flow"), ("-img_0", "-img_1", "-flow_01"))
+"""Of the two frames and the flow, in FlyingChairs and in FlyingChairs2."""
+CHAIRS_SPLITS = {"train": "1", "val": "2"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,8 @@ class Layout:
     root: Path
     """The folder that holds ``semantic`` and ``instance``, if there are labels."""
     kitti: bool = False
+    split: str | None = None
+    """The split that a list selected."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -39,32 +46,82 @@ def by_stem(folder: Path | None, suffixes: set[str] = SUFFIXES) -> dict[str, Pat
     return {path.stem.lower(): path for path in paths if path.suffix.lower() in suffixes}
 
 
-def recognise(folder: Path, split: str | None = None) -> Layout | None:
-    """KITTI, Sintel or Middlebury, from the data set's top folder or from any folder of it with frames."""
+def recognise(folder: Path, split: str | None = None, training: bool = False) -> Layout | None:
+    """A known data set, from its top folder or from any folder of it with frames."""
     words = re.split(r"[/\\\s,]+", split.lower()) if split else []
     rendering = next((word for word in words if word in SINTEL_PASSES), None)
     part = next((word for word in words if word not in SINTEL_PASSES), None)
-    # Only the training split has public ground truth, so it is the one that results are reported on.
-    spellings = {"train": ["training"], "test": ["testing"], None: ["training", "testing", "test"]}
-    chosen = child(folder, *([part] if part else []), *spellings.get(part, []))
-    for root in filter(None, (chosen, folder)):
-        if layout := _kitti(root) or _sintel(root, rendering) or _middlebury(root):
-            if part and root is folder and not folder.name.lower().startswith(part):
-                raise InputError(f"{folder} has no split '{part}'; leave the split out")
-            return layout
-    if part and recognise(folder):
-        raise unknown("split", part, [path.name for path in entries(folder) if path.is_dir()])
-    return None
+
+    def within(root: Path, part: str | None) -> Layout | None:
+        return _chairs(root, part, training) or _kitti(root) or _sintel(root, rendering) or _middlebury(root)
+
+    splits = {
+        name: layout for name, root in split_folders(folder, part).items() if (layout := within(root, WHOLE))
+    }
+    if splits:
+        # KITTI and Sintel publish ground truth for the training split only, so results are reported on it.
+        usual = TRAINING if training else ("training", *VALIDATION, *TRAINING)
+        layout = splits[choose(splits, part, usual + TEST, folder)[0]]
+    else:
+        part = WHOLE if part and folder.name.lower().startswith(part) else part
+        layout = within(folder, part)
+        if layout and not layout.split:
+            require_whole(part, folder)
+    if layout and rendering and layout.pairs[0].first.parent.parent.name.lower() != rendering:
+        raise InputError(f"{folder} has no Sintel pass '{rendering}'; leave it out of --split")
+    return layout
 
 
 def frame_folder(folder: Path) -> Layout:
     """Each frame with the next. ``NAME.flo`` beside a frame, or in ``flow``, is its ground truth."""
-    truths = by_stem(child(folder, "flow"), TRUTH_SUFFIXES) | by_stem(folder, {".flo"})
+    truths = by_stem(child(folder, "flow"), TRUTH_SUFFIXES) | by_stem(folder, FLOW_SUFFIXES)
     pairs = [
         PairFiles(first.stem, first, second, truths.get(first.stem.lower()), (first.stem,))
         for first, second in pairwise(image_files(folder))
     ]
+    if pairs and not any(pair.truth for pair in pairs):
+        for stray in (path for path in truths.values() if path.suffix.lower() in FLOW_SUFFIXES):
+            raise InputError(
+                f"{stray} is named like no first frame; call it {pairs[0].id}{stray.suffix} if it is that "
+                "frame's flow, or move it away"
+            )
     return Layout(pairs, folder)
+
+
+def _chairs(folder: Path, part: str | None, training: bool) -> Layout | None:
+    inner = child(folder, "data") or folder
+    for first, second, flow in CHAIRS_ENDINGS:
+        if not any(inner.glob(f"*[0-9]{first}.*")):
+            continue
+        frames, truths = by_stem(inner), by_stem(inner, FLOW_SUFFIXES)
+        names = [stem.removesuffix(first) for stem in frames if stem.endswith(first)]
+        if not all(map(str.isdecimal, names)) or not any(name + second in frames for name in names):
+            return None
+        for name in (name for name in names if name + second not in frames):
+            raise InputError(f"{frames[name + first]} has no second frame; add {name}{second} or remove it")
+        names, split = _chairs_split(inner, names, part, training)
+        pairs = [
+            PairFiles(n, frames[n + first], frames[n + second], truths.get(n + flow), (n + first, n))
+            for n in names
+        ]
+        return Layout(pairs, folder, split=split, notes=[f"FlyingChairs' {split} split."] if split else [])
+    return None
+
+
+def _chairs_split(
+    folder: Path, names: list[str], part: str | None, training: bool
+) -> tuple[list[str], str | None]:
+    """The pairs of the wanted split, by the authors' list of a mark for each pair from 1."""
+    name = "FlyingChairs_train_val.txt"
+    if part == WHOLE or not (listing := child(folder, name) or child(folder.resolve().parent, name)):
+        return names, None
+    marks = dict(enumerate(read_text(listing).split(), 1))
+    splits = {key: [n for n in names if marks.get(int(n)) == mark] for key, mark in CHAIRS_SPLITS.items()}
+    if sum(map(len, splits.values())) < len(names):
+        raise InputError(f"{listing} must mark every pair with 1 or 2; to read them all, give --split none")
+    usual = TRAINING if training else VALIDATION + TRAINING
+    split = choose(filter(splits.get, splits), part, usual, folder)[0]
+    return splits[split], split
 
 
 def _kitti(folder: Path) -> Layout | None:
@@ -95,7 +152,7 @@ def _sintel(folder: Path, rendering: str | None) -> Layout | None:
     pairs = []
     for scene in scenes:
         frames = [path for stem, path in by_stem(scene).items() if re.fullmatch(r"frame_\d+", stem)]
-        truths = by_stem(flow and child(flow, scene.name), {".flo"})
+        truths = by_stem(flow and child(flow, scene.name), FLOW_SUFFIXES)
         for first, second in pairwise(frames):
             if int(second.stem[6:]) == int(first.stem[6:]) + 1:
                 name = f"{scene.name}/{first.stem}"
@@ -121,7 +178,9 @@ def _middlebury(folder: Path) -> Layout | None:
             if frames and not pairs:
                 return None
             continue
-        truths = by_stem(truth_tree and child(truth_tree, name), {".flo"}) | by_stem(scene, {".flo"})
+        truths = by_stem(truth_tree and child(truth_tree, name), FLOW_SUFFIXES) | by_stem(
+            scene, FLOW_SUFFIXES
+        )
         names = (f"{name}/frame10", name, *(["frame10"] if len(scenes) == 1 else []))
         pairs.append(PairFiles(name, frames["frame10"], frames["frame11"], truths.get("flow10"), names))
     return Layout(pairs, folder) if pairs else None

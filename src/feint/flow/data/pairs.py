@@ -16,12 +16,14 @@ from torch.utils.data import DataLoader
 from feint.core.errors import InputError
 from feint.core.io import files, video
 from feint.core.io.images import checked_pixels, read_image, write_png
+from feint.core.io.splits import require_whole
 from feint.core.specs import DataSpec
 from feint.core.task import Data
 from feint.core.vision.label_maps import INSTANCES, Labels
 from feint.flow.data.formats import read_flow, write_flo
 from feint.flow.data.layouts import Layout, frame_folder, recognise
 
+MAX_FRAME_PIXELS = 3_000_000  # HD1K's fit; an attack works on whole frames, whatever size the model takes
 NO_TRUTH = "There is no ground truth: the model's own clean flow is the reference."
 
 
@@ -82,6 +84,11 @@ class Pairs(Data):
 
     def read(self, position: int, device: torch.device | str = "cpu") -> Pair:
         first, second, truth = self._load(position)
+        if first[0].numel() > MAX_FRAME_PIXELS:
+            raise InputError(
+                f"pair {self.ids[position]} is {first.shape[2]} x {first.shape[1]}, over the limit of "
+                f"{MAX_FRAME_PIXELS:,} pixels for flow; scale the frames down first, which --size does not do"
+            )
         for what, other in (("second frame", second), ("ground truth", truth)):
             if other is not None and other.shape[1:] != first.shape[1:]:
                 raise InputError(
@@ -195,12 +202,13 @@ class TensorPairs(Pairs):
         return xxhash.xxh3_64_hexdigest(b"".join(parts))
 
 
-def open_pairs(spec: DataSpec) -> Pairs:
-    pairs = _open(spec.path, spec)
+def open_pairs(spec: DataSpec, *, training: bool = False) -> Pairs:
+    spec.refuse("box", "label_column", "label_order", because="optical flow has no use for it")
+    pairs = _open(spec.path, spec, training)
     if not pairs.ids:
         raise InputError(
-            f"{spec.label} holds no pair of frames; give KITTI, Sintel, Middlebury, a video, "
-            "or a folder with at least two frames"
+            f"{spec.label} holds no pair of frames; give KITTI, Sintel, Middlebury, FlyingChairs, "
+            "a video, or a folder with at least two frames"
         )
     if spec.labels is not None and not pairs.label_kinds:
         raise InputError(
@@ -209,11 +217,15 @@ def open_pairs(spec: DataSpec) -> Pairs:
     return pairs
 
 
-def _open(source: Any, spec: DataSpec) -> Pairs:
+def _open(source: Any, spec: DataSpec, training: bool) -> Pairs:
+    folder = isinstance(source, Path | str) and Path(source).is_dir()
+    if folder and (layout := recognise(Path(source), spec.split, training)):
+        return FilePairs(layout, spec.labels)
+    require_whole(spec.split, spec.label)
     if isinstance(source, Path | str):
         path = Path(source)
-        if path.is_dir():
-            return FilePairs(recognise(path, spec.split) or frame_folder(path), spec.labels)
+        if folder:
+            return FilePairs(frame_folder(path), spec.labels)
         if not path.is_file():
             raise InputError(f"no data at {path}")
         if path.suffix.lower() not in video.SUFFIXES:
