@@ -183,7 +183,8 @@ def run(
         studies = [read_study(Path(study), **overrides)]
     else:
         studies = [
-            parse_study({**each, **overrides}) for each in ([study] if isinstance(study, Mapping) else study)
+            parse_study(each, overrides=overrides)
+            for each in ([study] if isinstance(study, Mapping) else study)
         ]
     return _evaluated(studies, out, command, progress)
 

@@ -2,15 +2,18 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from feint.core import plugins
 from feint.core.errors import InputError, unknown
 from feint.core.keys import PartKey
+
+LIMITS = {"steps": 1_000_000, "queries": 100_000, "restarts": 10_000}
+"""Searches lay these out before they start, so a slip of some zeros would exhaust memory."""
 
 
 def parse_number(value: Any) -> Any:
@@ -25,6 +28,21 @@ def parse_number(value: Any) -> Any:
 
 
 Number = Annotated[float, BeforeValidator(parse_number)]
+
+
+def given_once(
+    options: Iterable[tuple[str, Any]], where: str = "", aliases: Mapping[str, str] = {}
+) -> dict[str, Any]:
+    """Options under their usual names. Of one that is given twice, neither value is taken."""
+    spelt: dict[str, tuple[str, Any]] = {}
+    for key, value in options:
+        name = key.lower().replace("-", "_")
+        if (name := aliases.get(name, name)) in spelt:
+            raise InputError(
+                f"{where}{': ' if where else ''}both '{spelt[name][0]}' and '{key}' are given; keep one"
+            )
+        spelt[name] = key, value
+    return {name: value for name, (_, value) in spelt.items()}
 
 
 class Settings(BaseModel):
@@ -43,7 +61,7 @@ class Settings(BaseModel):
     def parse(cls, options: Mapping[str, Any], where: str = "") -> Self:
         """Validate users' options; a mistake becomes an `InputError` that says where it is."""
         known = {field.alias or name: name for name, field in cls.model_fields.items()}
-        options = {key.lower().replace("-", "_"): value for key, value in options.items()}
+        options = given_once(options.items(), where)
         prefix = f"{where}: " if where else ""
         for key in options.keys() - known.keys():
             raise InputError(prefix + str(unknown("option", key, known)))
@@ -67,6 +85,13 @@ class Part(Settings):
         super().__init_subclass__(**kwargs)
         if "name" not in vars(cls):
             cls.name = cls.__name__.lower()
+
+    @field_validator(*LIMITS, check_fields=False)
+    @classmethod
+    def _within_limit(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, int) and value > (limit := LIMITS[str(info.field_name)]):
+            raise ValueError(f"{value:,} is over the limit of {limit:,}")
+        return value
 
     @property
     def built_in(self) -> bool:
@@ -109,7 +134,8 @@ def split_choice(text: str) -> dict[str, Any]:
     """``pgd:steps=4`` as the table ``{"name": "pgd", "steps": "4"}``. A value may itself hold commas."""
     name, *rest = re.split(r":(?=\s*[\w-]+\s*=)", text, maxsplit=1)
     pairs = [pair.partition("=") for pair in re.split(r",(?=\s*[\w-]+\s*=)", rest[0])] if rest else []
-    return {**{key.strip(): value.strip() for key, _, value in pairs}, "name": name.strip()}
+    options = given_once(((key.strip(), value.strip()) for key, _, value in pairs), f"'{text}'")
+    return {**options, "name": name.strip()}
 
 
 class Registry(Generic[P]):

@@ -1,6 +1,7 @@
 """What to evaluate: models, data sets, defences, attacks and budgets."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from feint.core.errors import InputError
 from feint.core.io.files import read_text
-from feint.core.parts import Number, Settings
+from feint.core.parts import Number, Settings, given_once
 from feint.core.specs import DataSpec, ModelSpec, listed
 from feint.core.threats import Norm
 
@@ -35,6 +36,16 @@ def _table(spec: type[Settings], key: str) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
+def _budgets(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\s*(0,\d+[,; ]*)+|\s*\d+,0\d+\s*", value):
+        whole, _, decimals = value.strip().partition(",")
+        raise ValueError(
+            f"'{value}' may be a list or have a decimal comma; write {whole}.{decimals} for one budget, "
+            f"or {whole}.0,{decimals} for a list"
+        )
+    return listed(value)
+
+
 _Many = BeforeValidator(_each)
 
 
@@ -44,7 +55,7 @@ class Study(Settings):
     data: Annotated[list[Annotated[DataSpec, _table(DataSpec, "path")]], Field(min_length=1), _Many]
     attacks: Annotated[list[Any], Field(min_length=1), _Many] = ["auto"]  # noqa: RUF012
     defences: Annotated[list[Any], _Many] = []  # noqa: RUF012
-    eps: Annotated[list[Number], BeforeValidator(listed)] = []  # noqa: RUF012
+    eps: Annotated[list[Number], BeforeValidator(_budgets)] = []  # noqa: RUF012
     norm: Annotated[Norm, BeforeValidator(lambda name: str(name).lower())] | None = None
     task: str | None = None
     limit: PositiveInt | None = None
@@ -116,8 +127,9 @@ _SINGULAR = {
 }
 
 
-def parse_study(options: Mapping[str, Any], where: str = "") -> Study:
-    return Study.parse({_SINGULAR.get(key.lower(), key): value for key, value in options.items()}, where)
+def parse_study(options: Mapping[str, Any], where: str = "", overrides: Mapping[str, Any] = {}) -> Study:
+    given, overriding = (given_once(each.items(), where, _SINGULAR) for each in (options, overrides))
+    return Study.parse(given | overriding, where)
 
 
 def read_study(path: Path, **overrides: Any) -> Study:
@@ -125,4 +137,5 @@ def read_study(path: Path, **overrides: Any) -> Study:
         options = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}") from error
-    return parse_study({"title": path.stem, "folder": path.parent} | options | overrides, where=str(path))
+    defaults = {"title": path.stem, "folder": path.parent}
+    return parse_study(defaults | given_once(options.items(), str(path), _SINGULAR), str(path), overrides)
