@@ -158,7 +158,8 @@ def evaluate(
     attacks = [
         _with_options(each, options) for each in (attack if isinstance(attack, list | tuple) else [attack])
     ]
-    study = parse_study({"models": [models], "data": [sets], "attacks": attacks} | settings)
+    chosen = {"attacks" if attack == "auto" else "attack": attacks}  # only the default yields to `attacks`
+    study = parse_study({"models": [models], "data": [sets]} | chosen | settings)
     return _evaluated([study], out, command, progress)
 
 

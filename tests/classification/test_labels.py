@@ -107,6 +107,18 @@ def test_an_unclear_label_column_is_chosen_by_option(flat, header, message):
     assert labels(flat / "list.csv", 3, label_column=header.split(",")[-1]) == [0, 2]
 
 
+@pytest.mark.parametrize("missing", ["NaN", "n/a", "#DIV/0!", "-1"])
+def test_a_missing_number_is_not_a_class(flat, missing):
+    (flat / "list.csv").write_text(f"a.png,0\n#b.png,1\nc.png,{missing}")
+    with pytest.raises(feint.InputError, match="no class"):
+        labels(flat / "list.csv", 3)
+
+
+def test_rows_of_an_unheard_of_split_are_named(flat):
+    (flat / "list.csv").write_text("file,split,label\na.png,test,0\nc.png,tset,1")
+    assert "tset" in opened(flat / "list.csv", 3).notes[0]
+
+
 def test_a_list_in_the_folder_is_used_or_named(flat):
     (flat / "test_labels.csv").write_text("a.png,2\nc.png,0\n")
     assert labels(flat, 3) == [2, 0]
@@ -283,6 +295,8 @@ def test_a_stated_order_is_saved_as_outputs_and_not_resumed_as_another(tmp_path)
         ("a.txt", "2\tdog\n1\tsea cat\n"),
         ("a.txt", "{0: 'sea cat',\n 1: 'dog'}"),
         ("a.csv", "id,name\n0,sea cat\n1,dog\n,\n"),
+        ("a.csv", 'My classes,\n"id","name"\n"0.0","sea cat"\n"1.0","dog"'),
+        ("a.csv", "name;id\ndog;1\nsea cat;0"),
         ("a.json", '{"dog": 1, "sea cat": 0}'),
         ("a.json", '{"id2label": {"0": "sea cat", "1": "dog"}}'),
         ("a.json", '{"0": ["n00000007", "sea cat"], "1": ["n00000008", "dog"]}'),

@@ -19,6 +19,7 @@ from feint.core.io.images import SUFFIXES, image_files
 from feint.core.io.splits import WHOLE, is_split
 
 _SPLIT_TITLES = ("split", "set", "subset", "partition", "dataset", "usage", "phase")
+_MISSING = re.compile(r"nan?|n/a|null|inf|-1(\.0+)?|#[\w/]+[!?]?|[-?]", re.IGNORECASE)
 _OPENING_ROWS = 50
 _DEVKIT = "validation_ground_truth"
 
@@ -72,8 +73,9 @@ def open_listed(table: Path, root: Path, request: Request) -> Photos:
         label_column = _untitled_label_column(table, samples[0], {file_column, split_column})
     width = max(len(header), *map(len, samples))
     rows = [(number, cells + [""] * (width - len(cells))) for number, cells in rows]
-    split = None
+    split, parts = None, set[str]()
     if split_column not in (None, label_column, file_column):
+        parts = {cells[split_column or 0].lower() for _, cells in rows}
         split, rows = _of_split(table, rows, split_column or 0, label_column, request)
 
     names, labels = [], []
@@ -88,6 +90,8 @@ def open_listed(table: Path, root: Path, request: Request) -> Photos:
         raise InputError(f"{table} lists '{twice[0]}' {twice[1]} times; keep one row for each image")
     photos = Photos(root, names, _spelt_alike(table, labels), "csv")
     photos.split = split
+    if split and (odd := sorted(part for part in parts - {split} if not is_split(part))):
+        photos.notes = [f"Only the {split} rows of {table.name} were read, not those of {odd[:5]}."]
     photos.counts_from_1 = titled in ("TrueLabel", "TargetClass") and "ImageId" in header  # NIPS 2017's
     return photos
 
@@ -179,6 +183,10 @@ def _spelt_alike(table: Path, labels: Sequence[str]) -> list[str]:
             raise InputError(
                 f"{table}: the label {label} may have a thousands separator; write plain numbers"
             )
+
+    words = [label for label in counts if class_number(label) is None]
+    if words and len(counts) > len(words) + 1 and all(map(_MISSING.fullmatch, words)):
+        raise InputError(f"{table}: among numbers, '{words[0]}' is no class; label those rows or remove them")
 
     def plain(label: str) -> str:
         number = None if label.isdecimal() else class_number(label)
