@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map
 
 from feint.core.attacks.objective import NO_ANSWER, UNVERIFIED, Objective
 from feint.core.engine.admission import Call, Diagnosis, Sample, diagnose
