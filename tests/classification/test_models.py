@@ -77,7 +77,7 @@ def test_an_onnx_classifier_is_as_fragile_as_its_source(tmp_path):
     data = toys.labelled(toys.convnet())
     torch.onnx.export(toys.convnet(), (data[0][:1],), tmp_path / "a.onnx", dynamo=False)
     ours, theirs = (
-        feint.evaluate(model, data, "pgd", precision="fp32")
+        feint.evaluate(model, data, "pgd", precision="fp32", normalize=False)
         for model in (tmp_path / "a.onnx", toys.convnet())
     )
     assert ours.metrics["robust_accuracy"] == theirs.metrics["robust_accuracy"]

@@ -259,7 +259,9 @@ def test_resuming_notices_a_changed_onnx_graph(tmp_path):
         model = toys.convnet()
         model[1] = activation
         torch.onnx.export(model, (toys.images(1),), tmp_path / "net.onnx", dynamo=False)
-        return feint.evaluate(tmp_path / "net.onnx", toys.images(2), "noise", out=tmp_path / "run")
+        return feint.evaluate(
+            tmp_path / "net.onnx", toys.images(2), "noise", out=tmp_path / "run", normalize=False
+        )
 
     evaluate(nn.ReLU())
     with pytest.raises(feint.InputError, match="graph"):
