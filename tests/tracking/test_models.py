@@ -127,6 +127,18 @@ def test_mixformer_keeps_the_surest_template_of_each_interval():
     ]
 
 
+def test_mixformer_large_has_its_own_schedules():
+    with torch.device("meta"):
+        large = MixFormer((192, 768, 1024), (1, 1, 1))
+    assert [large.suited(name).schedule for name in ("otb", "trackingnet", "uav123", "lasot")] == [
+        (4.55, 6, 2, 1),
+        (4.5, 25, 3, 0.98),
+        (4.5, 25, 3, 1),
+        (4.55, 200, 2, 1),
+    ]
+    assert large.suited("got10k").schedule.interval == 200
+
+
 def test_mixformer_forgets_a_best_score_on_got10k_and_obeys_a_stated_schedule():
     assert list(Scripted().suited("got10k").memories([0.9] + [0.1] * 8 + [0.8])) == [[0, 0, 10]]
     assert Scripted("lasot").suited("otb").schedule.interval == 200

@@ -7,6 +7,7 @@ from functools import cache
 
 from feint import training
 from feint.core.errors import InputError
+from feint.core.notes import notes_of
 from feint.core.randomness import derive_seed
 from feint.runs.plan import Job
 from feint.runs.store import Store
@@ -48,7 +49,7 @@ def assign_examples(worker: Worker, jobs: Sequence[Job]) -> list[list[int]]:
         job.spec.count, job.spec.labelled, job.spec.notes = (
             len(positions),
             data.labelled,
-            [*data.notes, *notes],
+            [*notes_of(worker.model(job.victim.model)), *data.notes, *notes],
         )
         samples.append(positions)
     return samples

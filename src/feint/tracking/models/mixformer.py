@@ -39,6 +39,12 @@ SCHEDULES = {
     "vot2020": Schedule(5.0, 10, 5),
     "default": Schedule(5.0, 200, 3),
 }
+LARGE_SCHEDULES = SCHEDULES | {
+    "otb": Schedule(4.55, 6, 2),
+    "got10k": Schedule(4.55, 200, 2, 0.98),
+    "trackingnet": Schedule(4.5, 25, 3, 0.98),
+    "uav123": Schedule(4.5, 25, 3),
+}
 
 
 class Options(Settings):
@@ -128,7 +134,7 @@ class MixFormer(CropTracker):
         self.backbone = Backbone(widths, depths)
         self.box_head, self.score_branch = CornerHead(widths[-1]), ScoreBranch(widths[-1])
         self.grid: Tensor = nn.Buffer(self.cells(GRID**2) - 0.5 / GRID, persistent=False)
-        self.chosen = schedule
+        self.chosen, self.schedules = schedule, LARGE_SCHEDULES if tuple(widths) == LARGE[0] else SCHEDULES
         self._follow(schedule or "default")
 
     def suited(self, benchmark: str) -> Self:
@@ -137,7 +143,7 @@ class MixFormer(CropTracker):
         return tracker
 
     def _follow(self, name: str) -> None:
-        self.schedule = SCHEDULES.get(name, SCHEDULES["default"])
+        self.schedule = self.schedules.get(name, self.schedules["default"])
         self.search_factor = self.schedule.search_factor
 
     def encode(self, template: Tensor, boxes: Tensor) -> Memory:
@@ -210,7 +216,9 @@ def load(spec: ModelSpec) -> MixFormer:
     what = "mixformer_cvt_online_22k.pth.tar from github.com/MCG-NJU/MixFormer"
     weights = read_weights(required_weights(spec, what))
     # The classifier that the backbone was pretrained with is in the file but never runs.
-    weights = {k: v for k, v in weights.items() if not k.startswith(("backbone.norm.", "backbone.head."))}
+    weights = weights.but(
+        {k: v for k, v in weights.items() if not k.startswith(("backbone.norm.", "backbone.head."))}
+    )
     large = len(weights.get("backbone.stage2.patch_embed.proj.bias", ())) == LARGE[0][-1]
     tracker = MixFormer(*(LARGE if large else BASE), schedule)
     load_weights(tracker, weights, spec.weights)
