@@ -214,6 +214,14 @@ def test_ptlflow_models_get_bgr_and_one_pair_at_a_time():
         feint.load_model("vcn", options={"max_disp": 512})
 
 
+@needs_ptlflow
+def test_vcns_maxdisp_widens_its_search():
+    model = feint.load_model("vcn", options=UNTRAINED | {"maxdisp": "512", "fac": "2"})
+    assert (model.network.md, model.network.fac) == ([8, 4, 4, 4, 4], 2)
+    with torch.no_grad():
+        assert model(*moving((200, 520)).split(1)).isfinite().all()
+
+
 @pytest.mark.parametrize("size", [None, "45x50"])
 def test_lucas_kanade_finds_a_known_motion(size):
     flow = feint.load_model("lucas_kanade", size=size)(*moving((61, 83)).split(1))

@@ -13,12 +13,13 @@ from torch.utils._pytree import tree_map
 
 from feint.core.errors import InputError, import_extra
 from feint.core.onnx.fusion import Node, fuse
-from feint.core.onnx.operators import OPERATORS, flat_softmax
+from feint.core.onnx.operators import DTYPES, OPERATORS, flat_softmax
 
 Shape = tuple[int | None, ...]
 
 # The first input of each operator that is a setting or a statistic, which training must leave alone.
 _SETTINGS_FROM = {"BatchNormalization": 3, "Clip": 1, "Pad": 1, "Pow": 1, "Range": 0, "Resize": 1}
+_SETTINGS_FROM |= {"Upsample": 1}
 _FUNCTIONS: dict[str, Callable[..., Any]] = OPERATORS | {
     "FlatSoftmax": flat_softmax,
     "Linear": lambda x, matrix, bias: F.linear(x.to(matrix.dtype), matrix.T, bias),
@@ -31,6 +32,11 @@ class Graph(nn.Module):
 
     An input with one row is shared by all rows of the others.
     """
+
+    input_types: Sequence[torch.dtype] = ()
+    """As the file declares them. The module itself takes float32."""
+    has_halves = False
+    """Whether the file computes in half precision."""
 
     def __init__(
         self,
@@ -183,6 +189,7 @@ def _convert(onnx: Any, model: Any, path: Path) -> Graph:
         if operator == "Split":
             attributes["num_outputs"] = len(proto.output)
         operator = "FlatSoftmax" if operator == "Softmax" and opset < 13 else operator
+        operator = "Upsample" if operator == "Resize" and opset < 11 else operator
         nodes.append(Node(operator, tuple(proto.input), tuple(proto.output), attributes))
     outputs = [value.name for value in graph.output]
     nodes = needed(nodes, outputs)
@@ -200,7 +207,11 @@ def _convert(onnx: Any, model: Any, path: Path) -> Graph:
     }
     if not inputs or not all(inputs.values()):
         raise ValueError("its inputs have no shapes")
-    return Graph(nodes, weights, constants, inputs, outputs)
+    module = Graph(nodes, weights, constants, inputs, outputs)
+    types = [value.type.tensor_type.elem_type for value in graph.input if value.name in inputs]
+    module.input_types = [(DTYPES | {10: torch.float16, 11: torch.float64})[each] for each in types]
+    module.has_halves = bool({10, 16} & {*types, *(proto.data_type for proto in graph.initializer)})
+    return module
 
 
 def _check(nodes: Sequence[Node], path: Path) -> None:
@@ -210,6 +221,8 @@ def _check(nodes: Sequence[Node], path: Path) -> None:
             "export the float model without them, or give the PyTorch model as file.py:function"
         )
     for node in nodes:
+        if node.operator == "Attention" and any(node.outputs[1:]):
+            raise InputError(f"{path} uses a form of Attention that is not supported: several outputs")
         try:
             inspect.signature(_FUNCTIONS[node.operator]).bind(*node.inputs, **node.attributes)
         except TypeError as error:

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from feint.core.onnx.resize import resize, upsample
+
 Ints = Sequence[int]
 DTYPES = {1: torch.float32, 2: torch.uint8, 3: torch.int8, 5: torch.int16, 6: torch.int32, 7: torch.int64}
 DTYPES |= {9: torch.bool, 10: torch.float32, 11: torch.float32, 16: torch.float32}  # every float is float32
@@ -219,33 +221,111 @@ def pad(
     return F.pad(x, _last_axis_first(margins)[:-4], {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
 
 
-def resize(
+def conv_transpose(
     x: Tensor,
-    roi: Tensor | None = None,
-    scales: Tensor | None = None,
-    sizes: Tensor | None = None,
+    weight: Tensor,
+    bias: Tensor | None = None,
     *,
-    mode: str = "nearest",
-    coordinate_transformation_mode: str = "half_pixel",
-    nearest_mode: str = "round_prefer_floor",
-    cubic_coeff_a: float = -0.75,
-    antialias: int = 0,
-    exclude_outside: int = 0,
-    extrapolation_value: float = 0,
-    keep_aspect_ratio_policy: str = "stretch",
+    strides: Ints = (1, 1, 1),
+    pads: Ints = (),
+    dilations: Ints = (1, 1, 1),
+    group: int = 1,
+    auto_pad: str = "NOTSET",
+    kernel_shape: Ints = (),
+    output_padding: Ints = (0, 0, 0),
+    output_shape: Ints = (),
 ) -> Tensor:
-    grid = coordinate_transformation_mode.removeprefix("pytorch_")
-    target: dict[str, Any] = {"size": _listed(sizes)[2:] or None, "scale_factor": _listed(scales)[2:] or None}
-    if x.ndim == 4 and keep_aspect_ratio_policy == "stretch":
-        if (mode, grid, nearest_mode) == ("nearest", "asymmetric", "floor"):
-            return F.interpolate(x, **target)
-        as_torch = mode == "linear" or (mode == "cubic" and cubic_coeff_a == (-0.5 if antialias else -0.75))
-        if as_torch and grid in ("half_pixel", "align_corners"):
-            corners = grid == "align_corners"
-            return F.interpolate(
-                x, **target, mode=f"bi{mode}", align_corners=corners, antialias=antialias > 0
-            )
-    raise NotImplementedError(f"{mode} resizing on a {grid} grid")
+    rank = weight.ndim - 2
+    transposed = getattr(F, f"conv_transpose{rank}d")
+    full = transposed(x.to(weight.dtype), weight, None, strides[:rank], 0, 0, group, dilations[:rank])
+    before, after = list(pads[:rank]) or [0] * rank, list(pads[rank:]) or [0] * rank
+    if output_shape or auto_pad.startswith("SAME"):
+        wanted = output_shape[-rank:] or [n * step for n, step in zip(x.shape[2:], strides, strict=False)]
+        totals = [
+            n + extra - want for n, extra, want in zip(full.shape[2:], output_padding, wanted, strict=False)
+        ]
+        before = [max(total // 2 if auto_pad == "SAME_UPPER" else total - total // 2, 0) for total in totals]
+        after = [total - first for total, first in zip(totals, before, strict=True)]
+    margins = [-n for n in before] + [extra - n for extra, n in zip(output_padding, after, strict=False)]
+    cropped = F.pad(full, _last_axis_first(margins))
+    return cropped if bias is None else cropped + _per_channel(bias, cropped)
+
+
+def grid_sample(
+    x: Tensor, grid: Tensor, *, mode: str = "linear", padding_mode: str = "zeros", align_corners: int = 0
+) -> Tensor:
+    mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
+    return F.grid_sample(x.float(), grid.to(x.device).float(), mode, padding_mode, bool(align_corners))
+
+
+def group_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    # Before opset 21 there is one scale and bias for each group.
+    scale, bias = (_per_channel(t.repeat_interleave(x.shape[1] // len(t)), x) for t in (scale, bias))
+    return torch.addcmul(bias, F.group_norm(x, num_groups, eps=epsilon), scale)
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    *,
+    is_causal: int = 0,
+    q_num_heads: int = 0,
+    kv_num_heads: int = 0,
+    scale: float | None = None,
+    softcap: float = 0,
+    qk_matmul_output_mode: int = 0,
+    softmax_precision: int = 1,
+) -> Tensor:
+    if packed := query.ndim == 3:
+        parts = (query, q_num_heads), (key, kv_num_heads), (value, kv_num_heads)
+        query, key, value = (t.unflatten(2, (heads, -1)).transpose(1, 2) for t, heads in parts)
+    key, value = (t.repeat_interleave(query.shape[1] // t.shape[1], dim=1) for t in (key, value))
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        scores = softcap * (scores / softcap).tanh()
+    if mask is not None:
+        mask = mask.to(scores.device)
+        scores = scores.where(mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if is_causal:
+        scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu(1)
+    blind = scores.isneginf().all(dim=-1, keepdim=True)  # a query that may see nothing gives zeros
+    output = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0) @ value
+    return output.transpose(1, 2).flatten(2) if packed else output
+
+
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    if reduction not in ("none", "add"):
+        raise NotImplementedError(f"reduction={reduction}")
+    x, updates = _together(x, updates)
+    return x.index_put(indices.unbind(-1), updates.to(x.dtype), accumulate=reduction == "add")
+
+
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    leading = [torch.arange(x.shape[a]).view(-1, *[1] * (indices.ndim - 2 - a)) for a in range(batch_dims)]
+    return x[(*leading, *indices.unbind(-1))]
+
+
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return x.gather(axis, indices.to(x.device).long() % x.shape[axis])
+
+
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    if mode == "DCR":
+        x = x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
+    return F.pixel_shuffle(x, blocksize)
+
+
+def space_to_depth(x: Tensor, *, blocksize: int) -> Tensor:
+    return F.pixel_unshuffle(x, blocksize).unflatten(1, (-1, blocksize**2)).transpose(1, 2).flatten(1, 2)
+
+
+def _product(x: Tensor, dim: Ints, keepdim: bool) -> Tensor:
+    x = reduce(lambda values, axis: values.prod(axis, keepdim=True), dim, x)
+    return x if keepdim else x.squeeze(list(dim))
 
 
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
@@ -279,11 +359,18 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x),
     "Sub": torch.sub,
     "Sum": torch.add,
+    "Xor": torch.logical_xor,
 }
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     **{name: (lambda f: lambda x: f(x))(getattr(torch, name.lower())) for name in _UNARY},
     **{name: _elementwise(function) for name, function in _BINARY.items()},
+    "ArgMax": lambda x, *, axis=0, keepdims=1, select_last_index=0: (
+        x.shape[axis] - 1 - x.flip(axis).argmax(axis, bool(keepdims))
+        if select_last_index
+        else x.argmax(axis, bool(keepdims))
+    ),
+    "Attention": attention,
     "AveragePool": lambda x, **attributes: _pool(x, average=True, **attributes),
     "BatchNormalization": batch_norm,
     "Cast": lambda x, *, to, saturate=1: x.to(DTYPES[to]),
@@ -294,16 +381,22 @@ OPERATORS: dict[str, Callable[..., Any]] = {
         (torch.zeros(1) if value is None else value).reshape(()).expand(shape.tolist())
     ),
     "Conv": conv,
+    "ConvTranspose": conv_transpose,
+    "DepthToSpace": depth_to_space,
     "Dropout": lambda x, ratio=None, training_mode=None, *, seed=0: x,
     "Einsum": lambda *operands, equation: torch.einsum(equation, *operands),
     "Elu": lambda x, *, alpha=1.0: F.elu(x, alpha),
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
     "Flatten": lambda x, *, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
     "Gather": gather,
+    "GatherElements": gather_elements,
+    "GatherND": gather_nd,
     "Gelu": lambda x, *, approximate="none": F.gelu(x, approximate=approximate),
     "Gemm": gemm,
     "GlobalAveragePool": lambda x: x.mean(list(range(2, x.ndim)), keepdim=True),
     "GlobalMaxPool": lambda x: x.amax(list(range(2, x.ndim)), keepdim=True),
+    "GridSample": grid_sample,
+    "GroupNormalization": group_norm,
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: F.hardtanh(x * alpha + beta, 0, 1),
     "HardSwish": lambda x: F.hardswish(x),
     "Identity": lambda x: x,
@@ -326,17 +419,27 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ReduceMax": _reduction(torch.amax),
     "ReduceMean": _reduction(torch.mean),
     "ReduceMin": _reduction(torch.amin),
+    "ReduceProd": _reduction(_product),
     "ReduceSum": _reduction(torch.sum),
+    "ReduceSumSquare": _reduction(lambda x, **over: x.square().sum(**over)),
     "Reshape": reshape,
     "Resize": resize,
+    "RMSNormalization": lambda x, scale, *, axis=-1, epsilon=1e-5, stash_type=1: (
+        F.rms_norm(x, x.shape[axis:], eps=epsilon) * scale
+    ),
+    "ScatterND": scatter_nd,
     "Shape": lambda x, *, start=0, end=None: torch.tensor(x.shape[start:end], dtype=torch.long),
+    "Size": lambda x: torch.tensor(x.numel()),
     "Slice": slice_,
     "Softmax": lambda x, *, axis=-1: x.softmax(axis),
     "Softplus": lambda x: F.softplus(x),
+    "SpaceToDepth": space_to_depth,
     "Split": split,
     "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(_listed(axes)),
+    "Swish": lambda x, *, alpha=1.0: x * (alpha * x).sigmoid(),
     "Tile": lambda x, repeats: x.repeat(repeats.tolist()),
     "Transpose": lambda x, *, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),
     "Unsqueeze": unsqueeze,
+    "Upsample": upsample,
     "Where": lambda *operands: torch.where(*_together(*operands)),
 }

@@ -14,8 +14,11 @@ from torch import nn
 
 from feint.core.errors import InputError, unknown
 from feint.core.io.weights import load_weights, read_weights
+from feint.core.onnx.graph import load_onnx
+from feint.core.onnx.reference import compare_with_onnxruntime
 from feint.core.parts import Number, Settings
 from feint.core.specs import ModelSpec
+from feint.core.vision.preprocessing import probe_photo
 from feint.flow.models.base import FlowModel
 from feint.flow.models.lucas_kanade import LucasKanade
 from feint.flow.models.own import Own
@@ -33,6 +36,7 @@ MODELS = {
     "lucas_kanade": "A Lucas-Kanade pyramid, which needs no weights; options: iterations, window, damping",
     "ptlflow:": "Any model of ptlflow (the ptlflow extra); options: checkpoint, and the model's own",
 }
+PROBE_SIZE = (128, 192)
 UNTRAINED = "none"
 """As `checkpoint`, asks for random weights."""
 
@@ -89,14 +93,14 @@ def _wrapped(spec: ModelSpec) -> FlowModel:
     if _is_a(network, "ptlflow", "BaseModel"):
         return Zoo(network)
     if isinstance(network, Path):
-        from feint.core.onnx.graph import load_onnx
-
         network = load_onnx(network)
-        if len(network.input_shapes) != 2:
-            raise InputError(f"{spec.model} must take two frames, each (batch, 3, height, width)")
+        if [each.is_floating_point for each in network.input_types] != [True, True]:
+            raise InputError(f"{spec.model} must take two float frames, each (batch, 3, height, width)")
+        size = sides if all(sides := network.input_shapes[0][2:]) else None
+        frame = probe_photo(*(size or PROBE_SIZE))[None]  # type: ignore[arg-type]
+        compare_with_onnxruntime(network, spec.model, frame, frame.roll(2, dims=3))
         if spec.weights is not None:
             load_weights(network, read_weights(spec.weights), spec.weights)
-        size = sides if all(sides := network.input_shapes[0][2:]) else None
     if not isinstance(network, nn.Module):
         raise InputError(
             f"a flow model is a torch.nn.Module that takes two frames, not a {type(network).__name__}"
@@ -161,6 +165,8 @@ def _from_ptlflow(name: str, weights: Path | None, options: Mapping[str, Any]) -
             options[key] = TypeAdapter(declared[key].annotation).validate_python(value)
         except ValidationError as error:
             raise InputError(f"{name}: {key}: {error.errors()[0]['msg']}") from error
+    if name.startswith("vcn") and "maxdisp" in options:  # ptlflow's reaches only the training loss
+        options.setdefault("md", [options["maxdisp"] // 64, 4, 4, 4, 4])
     network = kind(**options)
     if path := weights or _published(checkpoint, published):
         load_weights(network, read_weights(path), path)
