@@ -15,7 +15,7 @@ from feint.classification.attacks.batch import ImageBatch
 from feint.classification.data.sources import UNLABELLED, checked_labels
 from feint.core.attacks.verdict import too_many, unknown_summary
 from feint.core.engine import Engine
-from feint.core.engine.devices import choose_device, device_of, frozen_eval
+from feint.core.engine.devices import choose_device, device_of, frozen_eval, in_eval_mode
 from feint.core.errors import Inconclusive, InputError
 from feint.core.io.images import checked_pixels, on_grid
 from feint.core.parts import Choice, Settings, split_choice
@@ -43,7 +43,7 @@ def load_model(model: Any, *, task: str | None = None, **options: Any) -> nn.Mod
     with seeded("loading"):
         loaded = tasks.load(spec, task=task)[1]
     training.remember_seen(loaded, spec)
-    return loaded.eval() if isinstance(model, str | Path) else loaded
+    return in_eval_mode(loaded) if isinstance(model, str | Path) else loaded
 
 
 def attack(

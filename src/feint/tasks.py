@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from feint.core import plugins
+from feint.core.engine.wrappers import unwrapped
 from feint.core.errors import InputError, unknown
 from feint.core.io.weights import load_weights, read_weights
 from feint.core.parts import Registry
@@ -55,7 +56,7 @@ def load(spec: ModelSpec, data: DataSpec | None = None, task: str | None = None)
     if found is None and data is not None:
         found = next((each for each in all_tasks() if each.claims_data(data)), None)
     found = found or get_task("classification")
-    return found, found.load_model(spec)
+    return found, found.load_model_for(spec, data)
 
 
 def _users_model(spec: ModelSpec) -> Any:
@@ -68,8 +69,9 @@ def _users_model(spec: ModelSpec) -> Any:
             hint = "" if ":" in str(model) or "did you mean" in str(error) else f"; or is it timm:{model}?"
             raise InputError(f"{error}{hint}")
         model = plugins.build(str(model), nn.Module)
+    built, model = model is not spec.model, unwrapped(model)
     if spec.weights is not None:
-        if model is spec.model or not isinstance(model, nn.Module):
+        if not built or not isinstance(model, nn.Module):
             raise InputError(
                 "weights can only be loaded into a named model, or a module that a function returns"
             )

@@ -46,6 +46,9 @@ class Classification(Task):
     def load_model(self, spec: ModelSpec) -> Classifier:
         return load_classifier(spec)
 
+    def load_model_for(self, spec: ModelSpec, data: DataSpec | None) -> Classifier:
+        return load_classifier(spec, data_classes=lambda: open_images(data, False).names if data else None)
+
     def open_data(self, spec: DataSpec, model: Classifier, *, training: bool = False) -> Examples:
         return Examples(open_images(spec, training), model)
 

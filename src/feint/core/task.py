@@ -189,6 +189,10 @@ class Task(ABC):
         A user's object arrives with ``spec.weights`` loaded already.
         """
 
+    def load_model_for(self, spec: ModelSpec, data: DataSpec | None) -> nn.Module:
+        """The same, for a task with models that take something from the data, such as its class names."""
+        return self.load_model(spec)
+
     @abstractmethod
     def open_data(self, spec: DataSpec, model: Any, *, training: bool = False) -> Data:
         """List the examples of the test split or, for `training`, of the training split."""

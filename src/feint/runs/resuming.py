@@ -91,7 +91,8 @@ def _changes(
     earlier: RunManifest, now: RunManifest, store: Store, workers: Sequence[Worker]
 ) -> Iterator[str]:
     for name in (name for name in earlier.facts if name in now.facts):
-        if (old := earlier.facts[name]) != (new := now.facts[name]):
+        old, new = earlier.facts[name], now.facts[name]
+        if old != new and not (old is None and new is False):  # `normalize` could once be left unsaid
             digests = any(isinstance(value, str) and len(value) == 16 for value in (old, new))
             yield f"{name} changed" + ("" if digests else f" from {old} to {new}")
     ids = {job.id for job in now.jobs}

@@ -7,9 +7,11 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from feint.classification.models.outputs import Outputs
 from feint.core.engine.devices import device_of
-from feint.core.errors import InputError
 from feint.core.io.images import to_tensor
+from feint.core.notes import add_note
+from feint.core.onnx.images import ImageGraph
 from feint.core.vision.preprocessing import Preprocessing
 
 Statistics = tuple[Sequence[float], Sequence[float]]
@@ -27,9 +29,13 @@ class Classifier(nn.Module):
         statistics: Statistics | None = None,
         preprocessing: Preprocessing | None = None,
         classes: Sequence[str] | None = None,
+        *,
+        bgr: bool = False,
+        outputs: Outputs | None = None,
     ) -> None:
         super().__init__()
         self.network, self.preprocessing, self.classes = network, preprocessing, classes
+        self.bgr, self.outputs = bgr, outputs or Outputs()
         self.defence: Callable[[Tensor], Tensor] | None = None
         device = device_of(self)
         for name, values in zip(("mean", "std"), statistics or (None, None), strict=True):
@@ -41,20 +47,21 @@ class Classifier(nn.Module):
             images = self.defence(images)
         if self.preprocessing is not None and images.shape[2:] != self.preprocessing.size:
             images = self.preprocessing.batch(images)
+        scores = self._scores(images)
+        if scores.shape[1] > 1:
+            return scores
+        if self.outputs.kind is None:
+            self.outputs = self.outputs.settled(self._scores, images)
+            add_note(self, f"The model's one output is read as the {self.outputs.kind} of the second class.")
+        return self.outputs.two_classes(scores)
+
+    def network_input(self, images: Tensor) -> Tensor:
         if self.mean is not None and self.std is not None:
             images = (images - self.mean) / self.std
-        output = self.network(images)
-        if isinstance(output, tuple | list):
-            output = output[0]
-        scores = torch.as_tensor(
-            output["logits"] if isinstance(output, dict) else output, device=images.device
-        )
-        if scores.ndim != 2 or scores.shape[1] < 2:
-            raise InputError(
-                "a classifier must return scores shaped (batch, classes), for two or more classes, not "
-                f"{tuple(scores.shape)}; for a single logit z, return torch.cat([0 * z, z], dim=1)"
-            )
-        return scores
+        return images.flip(1) if self.bgr else images
+
+    def _scores(self, images: Tensor) -> Tensor:
+        return self.outputs.scores(self.network(self.network_input(images)), images)
 
     @property
     def copies_inputs(self) -> bool:
@@ -62,8 +69,9 @@ class Classifier(nn.Module):
 
     @property
     def channels(self) -> int | None:
-        """What the first convolution takes, if there is one."""
-        return next((m.in_channels for m in self.modules() if isinstance(m, nn.Conv2d)), None)
+        """What the ONNX file declares or the first convolution takes, if there is one."""
+        first = (m.in_channels for m in self.modules() if isinstance(m, nn.Conv2d | ImageGraph))
+        return next(first, None)
 
     def pixels(self, image: Image.Image | Tensor, channels: int | None) -> Tensor:
         """One image as the attack meets it: larger ones resized and cropped, others untouched."""

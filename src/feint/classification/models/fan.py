@@ -44,7 +44,7 @@ def official_keys(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """A checkpoint in either published layout, under the keys of `create_fan`'s networks."""
     renamed = {}
     for key, tensor in weights.items():
-        if key.startswith("cls_attn_blocks.") and ".qkv." in key:
+        if "cls_attn_blocks." in key and ".qkv." in key:
             for name, third in zip("qkv", tensor.tensor_split(3), strict=True):
                 renamed[key.replace(".qkv.", f".{name}.")] = third
         else:

@@ -9,7 +9,8 @@ from feint.classification.data.labels import match_classes
 from feint.classification.data.layouts import open_images
 from feint.classification.data.sources import Images
 from feint.classification.models.classifier import Classifier
-from feint.classification.models.loading import load_classifier, resize_head
+from feint.classification.models.loading import load_classifier
+from feint.classification.models.named import resize_head
 from feint.core.errors import InputError
 from feint.core.specs import DataSpec, ModelSpec
 
@@ -17,17 +18,17 @@ from feint.core.specs import DataSpec, ModelSpec
 def load_for(spec: ModelSpec, data: DataSpec) -> Classifier:
     """A named model, with a new head unless its own has the data's classes."""
     if spec.classes is not None and spec.weights is None:
-        return load_classifier(spec)
+        return load_classifier(spec, training=True)
     images = open_images(data, training=True)
     present = _classes_in(images)
     if len(present) < 2:
-        return load_classifier(spec)
+        return load_classifier(spec, training=True)
     numbered = all(name.isdecimal() for name in present)
     names = [str(number) for number in range(max(map(int, present)) + 1)] if numbered else list(present)
     try:
-        model = load_classifier(spec)
+        model = load_classifier(spec, training=True)
     except InputError:  # it has no head, or the weights have one for these classes
-        return load_classifier(spec.model_copy(update={"classes": spec.classes or names}))
+        return load_classifier(spec.model_copy(update={"classes": spec.classes or names}), training=True)
 
     head = head_of(model)
     outputs = len(model.classes) if model.classes else head.out_features if head else 0

@@ -4,9 +4,10 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from feint.core.errors import InputError
 
@@ -25,14 +26,40 @@ def device_of(model: object) -> torch.device:
     return next(weights, torch.empty(0)).device
 
 
+def in_eval_mode(model: nn.Module) -> nn.Module:
+    try:
+        return model.eval()
+    except NotImplementedError:  # an exported program keeps the mode that it was exported in
+        for module in model.modules():
+            module.training = False
+        return model
+
+
+def _float32_copy(model: nn.Module) -> nn.Module:
+    with torch.no_grad():  # a scripted module's copied weights would not be leaves
+        model = copy.deepcopy(model)
+    for module in model.modules():
+        own = module.parameters(recurse=False)
+        if any(w.dtype != torch.float32 for w in own) and not isinstance(module, torch.jit.ScriptModule):
+            module.register_forward_pre_hook(_cast_to_weights)
+    return model.float()
+
+
+def _cast_to_weights(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A model of another precision may still cast its inputs to that."""
+    dtype = next(module.parameters()).dtype
+    return tuple(x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in inputs)
+
+
 @contextmanager
 def frozen_eval(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
     """`model` frozen, in eval mode, in float32 and on `device`: itself if it can be, otherwise a copy."""
     tensors = chain(model.parameters(), model.buffers())
     if any(t.device != device or (t.is_floating_point() and t.dtype != torch.float32) for t in tensors):
-        yield copy.deepcopy(model).float().to(device).eval().requires_grad_(False)
+        yield in_eval_mode(_float32_copy(model).to(device)).requires_grad_(False)
         return
-    modes = [(module, module.training) for module in model.modules()]
+    # A frozen TorchScript module has no mode.
+    modes = [(module, getattr(module, "training", False)) for module in model.modules()]
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     buffers = [
         (module, name, buffer, buffer.clone())
@@ -40,7 +67,7 @@ def frozen_eval(model: nn.Module, device: torch.device) -> Iterator[nn.Module]:
         for name, buffer in module.named_buffers(recurse=False)
     ]
     try:
-        yield model.eval().requires_grad_(False)
+        yield in_eval_mode(model).requires_grad_(False)
     finally:
         for module, training in modes:
             module.training = training
