@@ -240,3 +240,26 @@ def test_on_raft_auto_beats_the_papers_attack(shared):
     )
     assert consistent[1] < baseline[1]
     assert auto[0] > 2 * consistent[0] and auto[1] < consistent[1]
+
+
+class Partly(Convolutional):
+    def __init__(self, run):
+        super().__init__()
+        self.run = run
+
+    def forward(self, first, second):
+        return self.run(super().forward, first, second)
+
+
+PARTLY_HIDDEN = {
+    "second detached": lambda net, a, b: net(a, b.detach()),
+    "first rounded": lambda net, a, b: net((a * 255).round() / 255, b),
+    "misleading residual": lambda net, a, b: net(a, b).detach() + 1e-4 * (a - b)[:, :2],
+    "output detached": lambda net, a, b: net(a, b).detach(),
+}
+
+
+@pytest.mark.parametrize("name", PARTLY_HIDDEN)
+def test_auto_sees_through_a_partly_hidden_gradient(name):
+    plain = record(Partly(lambda net, a, b: net(a, b)), "auto", eps=4 / 255)["target_shift"]
+    assert record(Partly(PARTLY_HIDDEN[name]), "auto", eps=4 / 255)["target_shift"] > 0.85 * plain

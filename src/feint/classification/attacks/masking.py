@@ -5,7 +5,13 @@ import math
 from torch import Tensor
 
 from feint.classification.attacks.base import ClassificationProblem
-from feint.core.attacks.surrogates import with_bpda, with_estimated_gradient
+from feint.core.attacks.search import unusable
+from feint.core.attacks.surrogates import (
+    TRIAL_EXAMPLES,
+    with_bpda,
+    with_estimated_gradient,
+    with_users_surrogates,
+)
 
 LOG_FLOOR = -85.0  # the logarithm that stands for a probability of zero
 
@@ -16,6 +22,11 @@ def logarithm(probabilities: Tensor) -> Tensor:
 
 def unmasked(problem: ClassificationProblem, *, doubted: bool = False) -> ClassificationProblem:
     """The problem with a surrogate gradient, if the model's own is of no use or is `doubted`."""
+    if not doubted and (named := with_users_surrogates(problem)) is not problem:
+        few = named.take(slice(TRIAL_EXAMPLES))
+        if not unusable(few.engine.probe(few.random_start("surrogate"), few.objective()).gradient).all():
+            return named
+        problem = named  # something else hides the gradient as well
     symptom = problem.engine.fault
     if ((problem.scores - LOG_FLOOR).abs() < 1e-4).any() and problem.scores.max() <= 0:
         symptom = symptom or "its probabilities saturate"

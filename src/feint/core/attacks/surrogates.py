@@ -4,20 +4,63 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from feint.core.attacks.bpda import Bpda
 from feint.core.attacks.objective import Decision
 from feint.core.attacks.problem import P, Problem
-from feint.core.batches import l2_norm, scaled_by
+from feint.core.attacks.smoothing import Smoothed
 from feint.core.engine import Engine
 from feint.core.engine.precision import Network
+from feint.core.errors import InputError
 from feint.core.randomness import seeded
 
 TRIAL_EXAMPLES = 8
 PROBE_PAIRS = 128
+
+
+def with_users_surrogates(problem: P) -> P:
+    """The problem in which a layer that has a `feint_surrogate` method takes its gradient from that."""
+    model = problem.engine.model
+    layers = model.modules() if isinstance(model, nn.Module) else ()
+    if not (names := sorted({type(layer).__name__ for layer in layers if hasattr(layer, "feint_surrogate")})):
+        return problem
+    problem.log.notes.append(f"The gradient of {', '.join(names)} came from its feint_surrogate method.")
+    problem.log.access = "surrogate gradients"
+    engine = problem.engine.in_float32().through(_through_users_surrogates)
+    engine.search_pass(problem.clean[:1])  # a search would pass over a mistake in the method
+    return problem.but(engine=engine)
+
+
+def _through_users_surrogates(model: Network) -> Network:
+    def run(inputs: Tensor) -> Any:
+        given: list[tuple[Any, ...]] = []
+
+        def before(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+            if not hasattr(layer, "feint_surrogate"):
+                return None
+            given.append(args)
+            with torch.no_grad():  # the true layer may leave PyTorch, or work in place
+                return tuple(each.clone() if isinstance(each, Tensor) else each for each in args)
+
+        def after(layer: Any, _: tuple[Any, ...], output: Any) -> Tensor | None:
+            if not hasattr(layer, "feint_surrogate"):
+                return None
+            smooth = layer.feint_surrogate(*given.pop())
+            if not isinstance(output, Tensor) or getattr(smooth, "shape", None) != output.shape:
+                raise InputError(
+                    f"{type(layer).__name__}.feint_surrogate must return one tensor of the layer's shape"
+                )
+            with torch.no_grad():
+                correction = output - smooth
+            return smooth + correction
+
+        with register_module_forward_pre_hook(before), register_module_forward_hook(after):
+            return model(inputs)
+
+    return run
 
 
 def with_bpda(problem: P, symptom: str | None) -> P | None:
@@ -25,19 +68,23 @@ def with_bpda(problem: P, symptom: str | None) -> P | None:
 
     `symptom` says for the report what is wrong with the model's own.
     """
-    surrogates = [
+    surrogates: list[Bpda | Smoothed] = [
         Bpda(bypass, logits)
         for bypass in (False, True)
         for logits in ((True, False) if isinstance(problem.objective(), Decision) else (False,))
     ]
+    surrogates.append(Smoothed(0.1))
     tried = [problem.but(engine=problem.engine.in_float32().through(each)) for each in surrogates]
     merits = [_merit(each) for each in tried]
     best = merits.index(max(merits))
     if not merits[best][0]:
         return None
     if symptom:
-        skips = surrogates[best].bypass
-        how = "that skips the steps before the first layer" if skips else "for rounding, NaNs and saturation"
+        how = "for rounding, NaNs and saturation"
+        if isinstance(chosen := surrogates[best], Smoothed):
+            how = f"for {', '.join(sorted(chosen.found))}"
+        elif chosen.bypass:
+            how = "that skips the steps before the first layer"
         problem.log.notes.append(
             f"Gradient masking: {symptom}. The attack used a surrogate gradient {how} (BPDA)."
         )
@@ -54,7 +101,7 @@ def _merit(problem: Problem) -> tuple[bool, float]:
     try:
         objective = few.objective()
         gradient = engine.probe(start, objective).gradient.nan_to_num(0, 0, 0)
-    except (RuntimeError, TypeError):  # this model does not have the shape that the surrogate assumes
+    except (RuntimeError, TypeError, ValueError):  # the model is not built as the surrogate assumes
         return False, 0
     step = few.threat.direction(gradient) * (8 / 255 * few.threat.diameter(clean))
 
@@ -102,42 +149,3 @@ class _Estimate(torch.autograd.Function):
             up, down = (context.engine.exact((image + sign * probes).clamp_(0, 1)) for sign in (1, -1))
             gradients.append(torch.tensordot((up - down) @ weight, probes, dims=1))
         return torch.stack(gradients), None, None
-
-
-class _SoftSlope(torch.autograd.Function):
-    """ReLU, with the slope of a softplus: units that are just off still pull."""
-
-    @staticmethod
-    def forward(context: Any, inputs: Tensor, width: float) -> Tensor:
-        context.slope = scaled_by(inputs, width * l2_norm(inputs) / inputs[0].numel() ** 0.5).sigmoid_()
-        return inputs.relu()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient * context.slope, None
-
-
-class _Softened(TorchFunctionMode):
-    def __init__(self, width: float) -> None:
-        super().__init__()
-        self.width = width
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (F.relu, torch.relu, Tensor.relu) and args[0].requires_grad and args[0].ndim > 1:
-            output = _SoftSlope.apply(args[0], self.width)
-            return args[0].copy_(output) if kwargs.get("inplace") else output
-        return func(*args, **kwargs)
-
-
-def softened(problem: P, width: float) -> P:
-    """The same forward pass with a smoother gradient; `width` is a share of a layer's typical activation."""
-
-    def surrogate(model: Network) -> Network:
-        def run(inputs: Tensor) -> Any:
-            with _Softened(width):
-                return model(inputs)
-
-        return run
-
-    return problem.but(engine=problem.engine.through(surrogate))

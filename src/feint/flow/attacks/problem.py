@@ -121,7 +121,7 @@ class _Counted(StepRule):
 
     def move(self, at: Point) -> Tensor:
         self.log.steps += 1
-        self.tick(self.log.steps / self.planned)
+        self.tick(min(self.log.steps / self.planned, 1))
         return self.rule.move(at)
 
     def spent(self) -> Tensor | None:

@@ -1,0 +1,209 @@
+"""Surrogate gradients for the steps and kinks inside a network. The forward pass stays the true one."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from feint.core.attacks.problem import Problem
+from feint.core.batches import l2_norm, scaled_by
+from feint.core.engine.precision import Network
+from feint.core.steps import Point, StepRule
+
+_SOFT = "_feint_soft"
+"""The attribute in which a boolean or integer tensor carries a differentiable version of itself."""
+
+
+def _operators(*names: str) -> set[Any]:
+    owners = torch, Tensor, F
+    return {
+        getattr(owner, name) for owner in owners for name in names if callable(getattr(owner, name, None))
+    }
+
+
+_RELUS = _operators("relu")
+_ABOVE = _operators("gt", "ge", "greater", "greater_equal", "__gt__", "__ge__")
+_BELOW = _operators("lt", "le", "less", "less_equal", "__lt__", "__le__")
+_STAIRS = _operators("round", "floor", "ceil", "trunc", "floor_divide", "__floordiv__")
+_CASTS = {getattr(Tensor, name) for name in "float double half to type type_as byte int long short".split()}  # noqa: SIM905
+_VIEWS = _operators("view", "view_as", "reshape", "flatten", "expand", "expand_as", "permute", "contiguous")
+_PRODUCTS = _operators("mul", "__mul__", "__rmul__")
+_SIGNS, _SCATTERS = _operators("sign", "sgn"), _operators("scatter", "scatter_")
+_WHERES, _FILLS = _operators("where"), _operators("masked_fill", "masked_fill_")
+_RANKINGS, _SIGMOIDS = _operators("topk"), _operators("sigmoid", "tanh")
+_NEGATIONS = _operators("logical_not", "__invert__")
+_DETACHES = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
+STEEP = 8  # a sigmoid whose inputs are typically this large is a threshold
+
+
+def _live(value: object) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and value.ndim > 1
+
+
+def _soft(value: object) -> Any:
+    return getattr(value, _SOFT, None)
+
+
+def _slope_of(smooth: Tensor) -> Tensor:
+    """Zero, with the gradient of `smooth`."""
+    return smooth - smooth.detach()
+
+
+def _step(excess: Tensor, width: float) -> Tensor:
+    """A smooth `excess > 0`; `width` is a share of each example's deviation."""
+    return scaled_by(excess, width * excess.detach().float().flatten(1).std(dim=1).nan_to_num(1)).sigmoid()
+
+
+class _SoftSlope(torch.autograd.Function):
+    """ReLU, with the slope of a softplus: units that are just off still pull."""
+
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, width: float) -> Tensor:
+        context.slope = scaled_by(inputs, width * l2_norm(inputs) / inputs[0].numel() ** 0.5).sigmoid_()
+        return inputs.relu()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient * context.slope, None
+
+
+@dataclass
+class Smoothed:
+    """A surrogate in which ReLU's slope is spread over `width`, a share of a layer's typical activation.
+
+    With `masks`, thresholds, top-k, signs, rounding and `detach` get a slope as well. `found` collects the
+    kinds of operation that were met.
+    """
+
+    width: float
+    masks: bool = True
+    found: set[str] = field(default_factory=set)
+
+    def __call__(self, model: Network) -> Network:
+        def run(inputs: Tensor) -> Any:
+            with _Mode(self):
+                return model(inputs)
+
+        return run
+
+
+@dataclass
+class Sharpening(StepRule):
+    """Follow `rule` while the `surrogate`'s width shrinks geometrically from `first` to `last`."""
+
+    rule: StepRule
+    surrogate: Smoothed
+    first: float
+    last: float
+
+    def move(self, at: Point) -> Tensor:
+        self.surrogate.width = self.first * (self.last / self.first) ** at.done
+        return self.rule.move(at)
+
+
+def smoothable(problem: Problem) -> set[str]:
+    """The kinds of operation in the problem's model for which `Smoothed` works."""
+    leaf = problem.clean[:1].detach().requires_grad_()
+    for masks in (True, False):
+        surrogate = Smoothed(0.1, masks)
+        # A model may use a mask in a way that the surrogate has no rule for, or export what it detached.
+        with suppress(RuntimeError, TypeError, ValueError, IndexError), torch.enable_grad():
+            torch.autograd.grad(problem.engine.through(surrogate).search_pass(leaf).sum(), leaf)
+            return surrogate.found
+    return set()
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, surrogate: Smoothed) -> None:
+        super().__init__()
+        self.width, self.masks, self.found = surrogate.width, surrogate.masks, surrogate.found
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _RELUS and args and _live(args[0]):
+            self.found.add("ReLU")
+            output = _SoftSlope.apply(args[0], self.width)
+            return args[0].copy_(output) if kwargs.get("inplace") else output
+        if not (self.masks and args and torch.is_grad_enabled()):
+            return func(*args, **kwargs)
+        if func in _DETACHES and _live(args[0]):
+            self.found.add("detach")
+            return args[0].clone()
+        if any(_soft(each) is not None for each in args):
+            return self._using_mask(func, args, kwargs)
+        return self._making_mask(func, args, kwargs)
+
+    def _making_mask(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        output, first, width = func(*args, **kwargs), args[0], self.width
+        if func in _ABOVE | _BELOW and len(args) == 2 and any(map(_live, args)):
+            setattr(output, _SOFT, _step(first - args[1] if func in _ABOVE else args[1] - first, width))
+        elif not _live(first):
+            pass
+        elif func in _CASTS and isinstance(output, Tensor) and not output.is_floating_point():
+            setattr(output, _SOFT, first)
+        elif func in _RANKINGS:
+            axis = kwargs.get("dim", args[2] if len(args) > 2 else -1)
+            sign = 1 if kwargs.get("largest", args[3] if len(args) > 3 else True) else -1
+            least = (sign * output.values).amin(dim=axis, keepdim=True)
+            setattr(output.indices, _SOFT, (first, _step(sign * first - least, width)))
+        elif func in _STAIRS and (len(args) == 1 or not isinstance(args[1], Tensor)):
+            return self._with_slope("rounding", output.detach(), first / (args[1] if len(args) > 1 else 1))
+        elif func in _SIGNS:
+            return self._with_slope("sign", output, 2 * _step(first, width))
+        elif func is F.threshold and not kwargs.get("inplace"):
+            return self._with_slope("threshold", output, _step(first - args[1], width) * (args[1] - args[2]))
+        elif func in _SIGMOIDS and first.detach().abs().median() > STEEP:
+            return self._with_slope("steep sigmoid", output.detach(), _step(first, width))
+        return output
+
+    def _using_mask(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        masks = [_soft(each) for each in args]
+        soft, first = next(mask for mask in masks if mask is not None), args[0]
+        before = first.detach().clone() if func in _FILLS | _SCATTERS or func is Tensor.__setitem__ else first
+        output = func(*args, **kwargs)
+        if isinstance(soft, tuple):  # the indices of a top-k
+            ranked, soft = soft
+            if func not in _SCATTERS or len(args) < 4 or first.shape != ranked.shape:
+                return output
+            if not output.is_floating_point():
+                setattr(output, _SOFT, soft if args[3] else 1 - soft)
+                return output
+            kept = ranked.detach() if _live(args[3]) else torch.as_tensor(args[3]).float().mean()
+            return self._in_place("top-k", output, soft * (kept - before))
+        if func in _VIEWS | _NEGATIONS and masks[0] is not None:
+            setattr(output, _SOFT, 1 - soft if func in _NEGATIONS else func(soft, *args[1:], **kwargs))
+        elif func in _CASTS and masks[0] is not None and isinstance(output, Tensor):
+            if output.is_floating_point():
+                return self._with_slope(
+                    "threshold" if first.dtype == torch.bool else "rounding", output, soft
+                )
+            setattr(output, _SOFT, soft)
+        elif func in _PRODUCTS and output.is_floating_point():
+            return self._with_slope("threshold", output, soft * _constant(args[masks[0] is not None]))
+        elif func in _WHERES and len(args) == 3:
+            chosen, other = (_constant(each) for each, mask in zip(args, masks, strict=True) if mask is None)
+            return self._with_slope("threshold", output, soft * (chosen - other))
+        elif (func in _FILLS or func is Tensor.__setitem__) and first.is_floating_point() and len(args) == 3:
+            scalar = torch.as_tensor(args[2])
+            if scalar.numel() == 1 and scalar.isfinite():
+                target = first if output is None else output
+                self._in_place("threshold", target, soft * (_constant(args[2]) - before))
+        return output
+
+    def _with_slope(self, kind: str, output: Tensor, smooth: Tensor) -> Tensor:
+        self.found.add(kind)
+        return output + _slope_of(smooth.nan_to_num(0, 0, 0)).to(output.dtype)
+
+    def _in_place(self, kind: str, output: Tensor, smooth: Tensor) -> Tensor:
+        """The same in place, for operations whose callers may keep the tensor that they passed."""
+        self.found.add(kind)
+        return output.add_(_slope_of(smooth.nan_to_num(0, 0, 0)).to(output.dtype))
+
+
+def _constant(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value

@@ -1,0 +1,97 @@
+"""Steps inside a network, against the optimum of a model whose weak point is known."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import feint
+from feint.core.attacks.smoothing import Smoothed
+from feint.core.errors import InputError
+
+EPS = 0.03
+
+
+def top_half(x):
+    return torch.zeros_like(x).scatter(1, x.topk(x.shape[1] // 2).indices, 1.0)
+
+
+def filled(x):
+    x = x.clone()
+    x[x > 0] = 1
+    return x.clamp_min(0)
+
+
+STEPS = {
+    "comparison": lambda x: (x > 0).float(),
+    "negated": lambda x: (~(x <= 0)).to(x.dtype),
+    "where": lambda x: torch.where(x > 0, 1.0, 0.0),
+    "masked_fill": lambda x: torch.ones_like(x).masked_fill(x <= 0, 0),
+    "assignment": filled,
+    "sign": lambda x: (x.sign() + 1) / 2,
+    "rounding": lambda x: (x + 0.5).round(),
+    "integers": lambda x: (x + 1).long().float(),
+    "steep sigmoid": lambda x: (x * 1e6).sigmoid(),
+    "top-k": lambda x: top_half(torch.cat([x, -x], dim=1))[:, : x.shape[1]],
+    "detach": lambda x: (x > 0).float().detach() + (x - x.data).detach(),
+}
+
+
+class Votes(nn.Module):
+    """Class 0 while any pixel is on its own side of grey. A faint term gives a gradient that misleads."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+        self.register_buffer("sides", torch.randn(192, generator=torch.Generator().manual_seed(0)).sign())
+
+    def forward(self, images):
+        excess = F.linear(images.flatten(1) - 0.5, self.sides.diag())
+        votes = self.step(excess).sum(dim=1) - 0.5 - 1e-3 * excess.sum(dim=1)
+        return torch.stack([votes, -votes], dim=1)
+
+
+def left_standing(model):
+    """Every image can be broken, but only by moving all its pixels the right way."""
+    sizes = 0.005 + 0.02 * torch.rand(6, 192, generator=torch.Generator().manual_seed(1))
+    images, labels = (0.5 + model.sides * sizes).view(6, 3, 8, 8), torch.zeros(6, dtype=torch.long)
+    assert not model(images).argmax(dim=1).any()
+    run = feint.evaluate(model, (images, labels), eps=EPS)
+    return run.metrics["robust_accuracy"].value, run.results[0]
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_the_surrogate_changes_no_output(name):
+    inputs = (torch.rand(3, 16, generator=torch.Generator().manual_seed(0)) - 0.5).requires_grad_()
+    with torch.enable_grad():
+        assert torch.equal(Smoothed(0.1)(STEPS[name])(inputs), STEPS[name](inputs))
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_auto_finds_the_step_and_gets_past_it(name):
+    figure, result = left_standing(Votes(STEPS[name]))
+    assert figure == 0
+    assert result.cost.forward < 6 * 300  # far too few for a random search
+
+
+class Opaque(nn.Module):
+    def forward(self, x):
+        return torch.from_numpy(x.detach().numpy() > 0).float()
+
+    def feint_surrogate(self, x):
+        return x
+
+
+def test_a_layers_own_surrogate_is_used_and_named():
+    figure, result = left_standing(Votes(Opaque()))
+    assert figure == 0 and result.cost.forward < 6 * 300
+    assert result.access == "surrogate gradients"
+
+
+def test_a_surrogate_of_another_shape_is_refused():
+    class Wrong(Opaque):
+        def feint_surrogate(self, x):
+            return x[:, :1]
+
+    with pytest.raises(InputError, match=r"Wrong\.feint_surrogate must return one tensor"):
+        left_standing(Votes(Wrong()))
