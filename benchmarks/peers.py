@@ -41,6 +41,10 @@ def _art_pgd(model: nn.Module, **options: object) -> Run:
 def autoattack(model: nn.Module, eps: float, norm: str = "linf") -> Run:
     def run(images: Tensor, labels: Tensor) -> Tensor:
         attack = AutoAttack(model, norm=norm.capitalize(), eps=eps, seed=0, device=images.device)
+        classes = model(images[:1]).shape[1]
+        attack.fab.n_target_classes = attack.apgd_targeted.n_target_classes = min(9, classes - 1)
+        if classes < 4:  # its targeted loss needs four
+            attack.attacks_to_run.remove("apgd-t")
         return attack.run_standard_evaluation(images, labels, batch_size=len(images))[0]
 
     return run
