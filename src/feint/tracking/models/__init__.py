@@ -6,7 +6,8 @@ from typing import Any
 
 from feint.core.errors import InputError
 from feint.core.specs import ModelSpec
-from feint.tracking.models.stateful import Stateful, has_init_and_update
+from feint.tracking.models.interfaces import has_tracker_methods
+from feint.tracking.models.stateful import Stateful
 from feint.tracking.models.tracker import Tracker
 
 MODELS = {
@@ -19,7 +20,7 @@ MODELS = {
 
 
 def is_tracker(model: Any) -> bool:
-    return isinstance(model, Tracker) or has_init_and_update(model)
+    return isinstance(model, Tracker) or has_tracker_methods(model)
 
 
 def load_tracker(spec: ModelSpec) -> Tracker:
@@ -33,13 +34,13 @@ def load_tracker(spec: ModelSpec) -> Tracker:
         if spec.options:
             raise InputError(f"{spec.label} takes no options; set them where it is built")
         return model
-    if has_init_and_update(model):
+    if has_tracker_methods(model):
         return Stateful(model, spec.options)
     if isinstance(model, Path):
         raise InputError(
             f"an ONNX file does not say how to track; use vittrack or nanotrack with --weights {model}"
         )
     raise InputError(
-        f"'{spec.label}' is not a tracker: give it init(image, box) and update(image), "
-        "or subclass feint.tracking.CropTracker"
+        f"'{spec.label}' is not a tracker: give it init(image, box) or initialize(image, info), "
+        "and update(image) or track(image)"
     )

@@ -1,33 +1,41 @@
-"""Trackers that hide their state behind ``init`` and ``update``: OpenCV's, got10k's and users' own."""
+"""Trackers as their authors wrote them, which keep their state to themselves."""
 
-import copy
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
 
-from feint.core.errors import Inconclusive, InputError
+from feint.core.errors import Inconclusive
 from feint.core.io.images import to_image
-from feint.core.parts import Settings
 from feint.core.vision.boxes import Box
 from feint.tracking.data.frames import Frame
+from feint.tracking.models.interfaces import Interface
+from feint.tracking.models.replicas import Replica
 from feint.tracking.models.tracker import Tracker
 
+USE_TRANSFER = (
+    "the tracker's state cannot be copied, so no frame can be tried on it. Transfer an attack from another "
+    'tracker instead: list both under `models` in a study, name the other in `transfer = ["NAME"]`, and give '
+    "the study to `feint run`. For OpenCV's TrackerVit and TrackerNano, the best sources are vittrack and "
+    "nanotrack with the same weights"
+)
 
-class Options(Settings):
-    frames: Literal["rgb", "bgr", "pil"] | None = None
-    """What the tracker takes. Default: BGR arrays for OpenCV's, PIL images for got10k's, else RGB arrays."""
 
-
-class Running(NamedTuple):
-    tracker: Any
+@dataclass
+class Running:
+    replica: Replica
     box: Box
 
+    @cached_property
+    def _copier(self) -> Callable[[], Replica] | None:
+        return self.replica.copier()
 
-def has_init_and_update(model: Any) -> bool:
-    return all(callable(getattr(model, method, None)) for method in ("init", "update"))
+    def copied(self) -> "Running":
+        if self._copier is None:
+            raise Inconclusive(USE_TRANSFER)
+        return Running(self._copier(), self.box)
 
 
 class Stateful(Tracker):
@@ -35,46 +43,24 @@ class Stateful(Tracker):
 
     def __init__(self, tracker: Any, options: Mapping[str, Any]) -> None:
         super().__init__()
-        self.tracker = tracker
-        self.opencv = type(tracker).__module__.partition(".")[0] == "cv2"
-        usual = "bgr" if self.opencv else "pil" if hasattr(tracker, "is_deterministic") else "rgb"
-        self.frames = Options.parse(options, "tracker").frames or usual
+        self.tracker, self.interface = tracker, Interface.of(tracker, options)
 
     def start(self, frame: Frame, box: Box) -> Running:
-        tracker = _copied(self.tracker) or self.tracker
-        with torch.enable_grad():  # some learn as they track
-            tracker.init(self._image(frame), tuple(map(int, box)) if self.opencv else np.array(box, float))
-        return Running(tracker, box)
+        own = Replica(self.tracker)
+        replica = copier() if (copier := own.copier()) else own
+        with replica.running() as tracker:
+            self.interface.start(tracker, eight_bit(frame), box)
+        return Running(replica, box)
 
     def step(self, state: Running, frame: Frame) -> tuple[Box, Running]:
-        with torch.enable_grad():
-            answer = state.tracker.update(self._image(frame))
-        try:
-            seen, values = answer if len(answer) == 2 else (True, answer)
-            box = Box(*map(float, values)) if seen else state.box
-        except (TypeError, ValueError) as error:
-            raise InputError(
-                f"update() must return (left, top, width, height) or (found, box), not {answer!r:.80}"
-            ) from error
-        return box, Running(state.tracker, box if box.finite else state.box)
+        with state.replica.running() as tracker:
+            box = self.interface.step(tracker, eight_bit(frame)) or state.box
+        return box, Running(state.replica, box if box.finite else state.box)
 
     def peek(self, state: Running, frame: Frame) -> Box:
-        if (tracker := _copied(state.tracker)) is None:
-            raise Inconclusive(
-                "the tracker's state cannot be copied, so no frame can be tried on it; "
-                "transfer an attack from another tracker instead"
-            )
-        return self.step(Running(tracker, state.box), frame)[0]
-
-    def _image(self, frame: Frame) -> Any:
-        pixels = np.asarray(to_image(frame.image())) if frame.edits else frame.pixels
-        if self.frames == "pil":
-            return Image.fromarray(pixels)
-        return (pixels[..., ::-1] if self.frames == "bgr" else pixels).copy()
+        return self.step(state.copied(), frame)[0]
 
 
-def _copied(tracker: Any) -> Any:
-    try:
-        return copy.deepcopy(tracker)
-    except (TypeError, RuntimeError, copy.Error):  # native objects, and tensors inside an autograd graph
-        return None
+def eight_bit(frame: Frame) -> np.ndarray:
+    """(H, W, 3) RGB bytes, with the edits."""
+    return np.asarray(to_image(frame.image())) if frame.edits else frame.pixels
