@@ -123,6 +123,8 @@ class SequenceEvaluation(ShardEvaluation):
             and too_many(sum(h.queried for h in hooks), tracked)
         ):
             log.notes.append(BOXES_ONLY)
+            if reason := hooks[0].attacker.notes.get("untraceable"):
+                log.notes.append(f"There was {reason}.")
             log.access = "boxes"
         outcome.records[0] |= crafted.noise
         return replace(outcome, inputs=crafted, warnings=log.notes + outcome.warnings, access=log.access)

@@ -4,10 +4,13 @@ from torch import Tensor
 
 from feint.core.attacks.search import SearchResult
 from feint.core.attacks.surrogates import with_bpda
+from feint.core.errors import Inconclusive
 from feint.core.steps import Momentum, cosine
 from feint.tracking.attacks.base import ATTACKS, Count, TrackerAttack
 from feint.tracking.attacks.iou import Iou
 from feint.tracking.attacks.objectives import Escape, Inflate, Steering, in_sight
+from feint.tracking.attacks.traced.imitation import shifted
+from feint.tracking.attacks.traced.problem import traced_problem
 from feint.tracking.attacks.view import View
 
 CLEAR = 0.05  # an overlap that the success curve no longer sees
@@ -29,7 +32,7 @@ class Auto(TrackerAttack):
 
     def perturb(self, view: View) -> Tensor | None:
         if view.whole:
-            return Iou().perturb(view)
+            return self._unmodified(view)
         target = view.unattacked
         assert target is not None
         if not in_sight(target, view.window):
@@ -58,9 +61,40 @@ class Auto(TrackerAttack):
         view.notes["inflate from"] = view.index + RETRY_EVERY
         return escaped.inputs
 
+    def _unmodified(self, view: View) -> Tensor | None:
+        """For a tracker that cuts its own crops."""
+        target, notes = view.unattacked, view.notes
+        assert target is not None
+        if "field" in notes and not in_sight(target, notes["field"].around(view.state.box)):
+            # A tracker that has lost its target may search more widely than it did.
+            view.attacker.engine.cost.forward += 1
+            tracker = view.attacker.tracker
+            if not tracker.peek(view.state, tracker.shown(view.frame)).meets(target):
+                notes.pop("cornered", None)
+                return None
+        try:
+            problem = traced_problem(view)
+            change = shifted(notes["change"], notes["target"], target) if "change" in notes else None
+            start = view.threat.confine(view.clean, view.carried(change))
+            found = problem.search(problem.imitation, _momentum(view), steps=self.steps, start=start)
+        except Inconclusive as reason:
+            notes.setdefault("untraceable", str(reason))
+            return Iou().perturb(view)
+        if found.zero_gradient:
+            return Iou().perturb(view)
+        notes.update(field=problem.imitation.traced.field, change=found.inputs - view.clean, target=target)
+        if not found.fooled and not problem.imitation.located(problem.engine.exact(found.inputs)).meets(
+            target
+        ):
+            notes["cornered"] = True
+        return found.inputs
+
     def _steered(self, objective: Steering, steps: int) -> SearchResult:
         view, name = objective.view, type(objective).__name__
-        rule = Momentum(cosine(view.threat.eps, view.threat.eps / 4), decay=0.5)
-        found = view.search(objective, rule, steps, start=view.carried(view.notes.get(name)))
+        found = view.search(objective, _momentum(view), steps, start=view.carried(view.notes.get(name)))
         view.notes[name] = found.inputs - view.clean
         return found
+
+
+def _momentum(view: View) -> Momentum:
+    return Momentum(cosine(view.threat.eps, view.threat.eps / 4), decay=0.5)

@@ -62,15 +62,21 @@ class Escape(Steering):
         return distance.log1p() - size - OVERLAP_WEIGHT * iou(boxes, target)
 
     def success(self, output: Candidates) -> Tensor:
-        tracker, state = self.view.tracker, self.view.state
-        with torch.no_grad():
-            (box,) = tracker.locate(state, self.view.window, output)
-        before, after = self.gain(torch.tensor([state.box, box], dtype=torch.float32)).tolist()
-        gone = not in_sight(self.target, tracker.window(box, tracker.search_factor, state.fill))
+        box = self.located(output)
+        before, after = self.gain(torch.tensor([self.view.state.box, box], dtype=torch.float32)).tolist()
+        gone = not in_sight(self.target, self.window_after(box))
         done = not box.meets(self.target) and (
             gone or after > before + PROGRESS or "cornered" in self.view.notes
         )
-        return torch.tensor([done], device=output.scores.device)
+        return torch.tensor([done], device=output[0].device)
+
+    @torch.no_grad()
+    def located(self, output: Candidates) -> Box:
+        return self.view.tracker.locate(self.view.state, self.view.window, output)[0]
+
+    def window_after(self, box: Box) -> Window:
+        tracker = self.view.tracker
+        return tracker.window(box, tracker.search_factor, self.view.state.fill)
 
 
 class Inflate(Steering):

@@ -7,6 +7,7 @@ from torch import Tensor
 from feint.core.attacks import standard
 from feint.core.attacks.search import SearchResult
 from feint.tracking.attacks.base import ATTACKS, Count, TrackerAttack
+from feint.tracking.attacks.traced.problem import traced_problem
 from feint.tracking.attacks.view import View
 
 
@@ -41,7 +42,7 @@ class _Gradient(standard.GradientAttack, TrackerAttack):
     guided = True
 
     def perturb(self, view: View) -> SearchResult:
-        return self.run(view.problem)
+        return self.run(traced_problem(view) if view.whole else view.problem)
 
 
 @ATTACKS.add

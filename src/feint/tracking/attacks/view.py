@@ -21,6 +21,7 @@ from feint.core.threats import Threat
 from feint.core.vision.boxes import NAN_BOX, Box
 from feint.tracking.attacks.objectives import Escape
 from feint.tracking.data.frames import Frame, Window
+from feint.tracking.models.stateful import Stateful
 from feint.tracking.models.tracker import Candidates, CropTracker, Tracker
 
 CPU_QUERIES = 10  # larger batches fall out of the cache
@@ -125,6 +126,8 @@ class View:
     @cached_property
     def threat(self) -> Threat:
         """The budget. The padding outside the frame is not the attacker's to change."""
+        if isinstance(self.attacker.tracker, Stateful):  # it is given bytes, and rounding must not overspend
+            return replace(self.attacker.threat, quantize=True)
         if self.whole or self.attacker.on_crop:
             return self.attacker.threat
         return replace(self.attacker.threat, mask=self.frame.covers(self.window, self.clean.shape[-1]))
