@@ -9,7 +9,17 @@ from pathlib import Path
 
 from benchmarks.timing import LOG_VARIABLE, show
 
-MODULES = ("classification", "auto", "survey", "tracking", "flow", "training", "training_defences", "scale")
+MODULES = (
+    "classification",
+    "auto",
+    "survey",
+    "tracking",
+    "tracking_unmodified",
+    "flow",
+    "training",
+    "training_defences",
+    "scale",
+)
 
 with tempfile.TemporaryDirectory() as folder:
     log = Path(folder, "rows.jsonl")
