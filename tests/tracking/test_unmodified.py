@@ -152,3 +152,17 @@ def test_two_readings_of_a_trackers_methods_are_refused():
     assert right.step(right.start(FRAME, BOX), FRAME)[0] == BOX
     with pytest.raises(feint.InputError, match=r"update\(\) must return"):
         wrong.step(wrong.start(FRAME, BOX), FRAME)
+
+
+class GivesUp:
+    def init(self, image, box):
+        self.box = box
+
+    def update(self, image):
+        return False, self.box
+
+
+@pytest.mark.parametrize("attack", ["none", "auto"])
+def test_a_frame_on_which_the_tracker_finds_nothing_is_a_miss(tmp_path, attack):
+    run = feint.evaluate(GivesUp(), write_sequence(tmp_path, frames=5), attack, task="tracking")
+    assert run.metrics["clean_success"].value == pytest.approx(20 / 21 / 5)  # the first frame is given

@@ -9,7 +9,7 @@ import numpy as np
 
 from feint.core.errors import Inconclusive
 from feint.core.io.images import to_image
-from feint.core.vision.boxes import Box
+from feint.core.vision.boxes import EMPTY, Box
 from feint.tracking.data.frames import Frame
 from feint.tracking.models.interfaces import Interface
 from feint.tracking.models.replicas import Replica
@@ -54,8 +54,8 @@ class Stateful(Tracker):
 
     def step(self, state: Running, frame: Frame) -> tuple[Box, Running]:
         with state.replica.running() as tracker:
-            box = self.interface.step(tracker, eight_bit(frame)) or state.box
-        return box, Running(state.replica, box if box.finite else state.box)
+            box = self.interface.step(tracker, eight_bit(frame))
+        return box or EMPTY, Running(state.replica, box if box and box.finite else state.box)
 
     def peek(self, state: Running, frame: Frame) -> Box:
         return self.step(state.copied(), frame)[0]
