@@ -12,6 +12,7 @@ from benchmarks.timing import LOG_VARIABLE, show
 MODULES = (
     "classification",
     "auto",
+    "auto_zoo",
     "survey",
     "tracking",
     "tracking_unmodified",
