@@ -43,6 +43,7 @@ def test_saved_frames_give_the_same_figures_again(kitti, tmp_path, layout):
     attack = "pgd:target=vehicle,frames=both"
     first = feint.evaluate(Convolutional(), data, attack, out=tmp_path / "run", save_images=True, **options)
     again = feint.evaluate(Convolutional(), tmp_path / "run/images", "none:target=vehicle")
+    (first,) = first.results
     assert first.metrics["target_shift"].value > 0
     for name in first.metrics.keys() & {"epe", "fl_all", "warping_score", "median_score"}:
         assert again.metrics[name].value == pytest.approx(first.metrics[name].value, rel=1e-5)
