@@ -219,3 +219,17 @@ def test_a_budget_too_small_for_the_grid_is_refused():
     for images, options in [(toys.images(2), {"quantize": True}), ((toys.images(2) * 255).byte(), {})]:
         with pytest.raises(feint.InputError, match="8-bit grid"):
             feint.attack(toys.convnet(), images, eps=0.5 / 255, **options)
+
+
+def test_auto_expects_no_further_break_where_its_search_is_exact():
+    """A linear model's optimum takes one step, so no later search gains anything."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2))
+    images = 0.25 + torch.rand(200, 3, 8, 8) / 2
+    scores, eps = model(images).detach(), 0.005
+    reach = eps * (model[1].weight[0] - model[1].weight[1]).abs().sum()
+    standing = int(((scores[:, 0] - scores[:, 1]).abs() > reach).sum())
+    (result,) = feint.evaluate(model, (images, scores.argmax(dim=1)), eps=eps).results
+    further = result.metrics["further_breaks"]
+    assert 20 < standing < 200 and further.n == standing
+    assert 0 <= further.value < 0.02 * standing

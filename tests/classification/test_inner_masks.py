@@ -64,7 +64,7 @@ def left_standing(model):
 def test_the_surrogate_changes_no_output(name):
     inputs = (torch.rand(3, 16, generator=torch.Generator().manual_seed(0)) - 0.5).requires_grad_()
     with torch.enable_grad():
-        assert torch.equal(Smoothed(0.1)(STEPS[name])(inputs), STEPS[name](inputs))
+        assert torch.equal(Smoothed(0.1, undetach=True)(STEPS[name])(inputs), STEPS[name](inputs))
 
 
 @pytest.mark.parametrize("name", STEPS)

@@ -142,11 +142,13 @@ class ImageEvaluation(ShardEvaluation):
             {"example": self.ids[row], "classes": self.data.outputs, **dict(zip(columns, each, strict=True))}
             for row, each in zip(group.rows, values, strict=True)
         ]
-        for record, unknown in zip(records, result.unknown, strict=True):
+        for record, unknown, seed in zip(records, result.unknown, batch.dice.seeds.tolist(), strict=True):
             if unknown:
                 record.update(robust=0.0, state="unknown", unknown=unknown)
             elif attacked:
                 record["state"] = "broken" if record["robust"] < 0.5 else "standing"
+                if record["state"] == "standing" and seed in result.log.chances:
+                    record["break_chance"] = round(result.log.chances[seed], 3)
             if record.get("distance") == -1:
                 record["distance"] = None
         return records

@@ -16,6 +16,7 @@ METRICS = {
     "success_rate": Metric(label="Attack success", better="lower", unit="percent"),
     "transfer_rate": Metric(label="Transfer rate", better="lower", unit="percent"),
     "transfer_rate_all": Metric(label="Transfer rate, own errors included", better="lower", unit="percent"),
+    "further_breaks": Metric(label="More search would break", better="lower", unit="count"),
     "median_distance": Metric(label="Median distance", better="higher"),
     "l2": Metric(label="L2 change", better="higher"),
     "linf": Metric(label="Linf change", better="higher", unit="levels"),
@@ -41,6 +42,8 @@ def summarise(records: Sequence[Record]) -> dict[str, Estimate]:
         median = bootstrap([np.inf if r["distance"] is None else r["distance"] for r in right], np.median)
         if np.isfinite(median.high or median.value):
             metrics["median_distance"] = median
+    if chances := [record["break_chance"] for record in records if "break_chance" in record]:
+        metrics["further_breaks"] = Estimate(value=sum(chances), n=len(chances))
     if broken:
         metrics |= {name: bootstrap([record[name] for record in broken]) for name in ("l2", "linf")}
     return metrics

@@ -58,8 +58,11 @@ class Gains:
         self.tries.index_put_((rows, ranks), torch.ones_like(shares), accumulate=True)
 
 
-def allocate(pairs: Pairs, kinds: list[Kind], effort: float) -> None:
-    """Run the most promising batch of searches, learn from it, and go on until none is worth its steps."""
+def allocate(pairs: Pairs, kinds: list[Kind], effort: float) -> Tensor:
+    """Run the most promising batch of searches, learn from it, and go on until none is worth its steps.
+
+    Returns each image's chance of falling to `REPEATS` more searches of the kind likeliest to break it.
+    """
     records = [Gains(kind, pairs) for kind in kinds]
     worth = 1 / (STEPS_PER_BREAK * effort)
     steps = MOST_STEPS * effort * int((~pairs.found.fooled).sum())
@@ -74,6 +77,9 @@ def allocate(pairs: Pairs, kinds: list[Kind], effort: float) -> None:
             offers.append((rate, record, torch.unravel_index(best.indices[:size], chances.shape)))
         rate, record, entries = max(offers, key=lambda offer: offer[0])
         if rate <= worth:
-            return
+            break
         record.search(*entries)
         steps -= record.kind.cost * len(entries[0])
+    gaps = pairs.gaps(doubt=0)
+    expected = torch.stack([record.chances(gaps).sum(dim=(1, 2)) for record in records]).amax(dim=0)
+    return 1 - (-expected).exp()

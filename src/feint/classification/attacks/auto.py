@@ -29,7 +29,7 @@ _KINDS = (
     Kind(40, sizes=(0.5, 0.02), widths=(0.5, 0.02), finish=10),
     Kind(40, "blocks", (1, 0.01), widths=(0.2, 0.005), finish=10),
 )
-_THROUGH_MASKS = Kind(100, widths=(MASK_WIDTH, MASK_WIDTH))
+_THROUGH_MASKS = Kind(100, widths=(MASK_WIDTH, MASK_WIDTH), undetach=True)
 _ESTIMATED = Kind(20, "best", (1, 0.2))  # each step costs hundreds of passes
 _CHECKS = ((12, 0.8), (80, 1.0))
 """Queries of random search, and the share of the gradients' progress that it must match to go on."""
@@ -113,9 +113,12 @@ class Auto(ClassifierAttack):
                 f"The network has steps that hide gradients ({', '.join(pairs.masks)}). "
                 "The attack also searched with a surrogate gradient for them."
             )
-            _nearest(pairs, replace(_THROUGH_MASKS, steps=20), 1)
+            _nearest(pairs, replace(_THROUGH_MASKS, steps=20, widths=(0.5, MASK_WIDTH)), 1)
             kinds.append(_THROUGH_MASKS)
-        allocate(pairs, kinds, effort)
+        chances = allocate(pairs, kinds, effort)
+        pairs.problem.log.chances.update(
+            zip(pairs.problem.dice.seeds.tolist(), chances.tolist(), strict=True)
+        )
         return misled
 
     def _survivors(self, problem: ClassificationProblem) -> SearchResult:

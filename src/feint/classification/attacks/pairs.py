@@ -29,6 +29,7 @@ class Kind:
     """The first and last step, as shares of the budget."""
     widths: tuple[float, float] | None = None
     """The first and last width of the surrogate gradient; without them, the model's own."""
+    undetach: bool = False
     finish: int = 0
     """Further small steps in float32, along the model's own gradient."""
     float32: bool = False
@@ -85,6 +86,10 @@ class Pairs:
             if len(some := some[~self.found.fooled[rows[some]]]):
                 result = self._run(kind, rows[some], ranks[some], salts[some])
                 reached[some] = result.loss.float()
+                if kind.widths and self.masks:  # a surrogate has a slope even where the model is flat
+                    result.zero_gradient |= reached[some].isclose(
+                        self.first[rows[some], ranks[some]], atol=1e-6
+                    )
                 self._keep(rows[some], ranks[some], result)
         return reached
 
@@ -115,7 +120,7 @@ class Pairs:
         first, last = (share * batch.threat.eps for share in kind.sizes)
         rule: Momentum | Sharpening = Momentum(cosine(first, last), 0.6 if kind.start == "corner" else 0.5)
         if kind.widths and self.smoothable:
-            surrogate = Smoothed(kind.widths[0], masks=bool(self.masks))
+            surrogate = Smoothed(kind.widths[0], bool(self.masks), kind.undetach and "detach" in self.masks)
             engine, rule = engine.through(surrogate), Sharpening(rule, surrogate, *kind.widths)
         objective = batch.objective("margin", rivals)
         return batch.but(engine=engine).search(objective, rule, steps=kind.steps, start=start)

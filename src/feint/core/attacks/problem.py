@@ -30,6 +30,8 @@ class AttackLog:
     access: Access | None = None
     """What it had to use in place of the model's own gradient."""
     steps: int = 0
+    chances: dict[int, float] = field(default_factory=dict)
+    """By the seed of an example's dice, the estimated chance that more search would break it."""
 
 
 @dataclass

@@ -56,7 +56,8 @@ def _slope_of(smooth: Tensor) -> Tensor:
 
 def _step(excess: Tensor, width: float) -> Tensor:
     """A smooth `excess > 0`; `width` is a share of each example's deviation."""
-    return scaled_by(excess, width * excess.detach().float().flatten(1).std(dim=1).nan_to_num(1)).sigmoid()
+    deviation = excess.detach().float().flatten(1).std(dim=1, correction=0)
+    return scaled_by(excess, width * deviation.where(deviation > 0, 1)).sigmoid()
 
 
 class _SoftSlope(torch.autograd.Function):
@@ -76,12 +77,13 @@ class _SoftSlope(torch.autograd.Function):
 class Smoothed:
     """A surrogate in which ReLU's slope is spread over `width`, a share of a layer's typical activation.
 
-    With `masks`, thresholds, top-k, signs, rounding and `detach` get a slope as well. `found` collects the
-    kinds of operation that were met.
+    With `masks`, thresholds, top-k, signs and rounding get a slope as well. With `undetach`, gradients pass
+    `detach`, which undoes a straight-through estimator. `found` collects the kinds of operation that were met.
     """
 
     width: float
     masks: bool = True
+    undetach: bool = False
     found: set[str] = field(default_factory=set)
 
     def __call__(self, model: Network) -> Network:
@@ -109,8 +111,9 @@ class Sharpening(StepRule):
 def smoothable(problem: Problem) -> set[str]:
     """The kinds of operation in the problem's model for which `Smoothed` works."""
     leaf = problem.clean[:1].detach().requires_grad_()
-    for masks in (True, False):
-        surrogate = Smoothed(0.1, masks)
+    own = problem.log.access is None  # an earlier surrogate is built on `detach`
+    for masks, undetach in ((True, own), (True, False), (False, False)):
+        surrogate = Smoothed(0.1, masks, undetach)
         # A model may use a mask in a way that the surrogate has no rule for, or export what it detached.
         with suppress(RuntimeError, TypeError, ValueError, IndexError), torch.enable_grad():
             torch.autograd.grad(problem.engine.through(surrogate).search_pass(leaf).sum(), leaf)
@@ -122,6 +125,7 @@ class _Mode(TorchFunctionMode):
     def __init__(self, surrogate: Smoothed) -> None:
         super().__init__()
         self.width, self.masks, self.found = surrogate.width, surrogate.masks, surrogate.found
+        self.undetach = surrogate.undetach
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -131,7 +135,7 @@ class _Mode(TorchFunctionMode):
             return args[0].copy_(output) if kwargs.get("inplace") else output
         if not (self.masks and args and torch.is_grad_enabled()):
             return func(*args, **kwargs)
-        if func in _DETACHES and _live(args[0]):
+        if func in _DETACHES and self.undetach and _live(args[0]):
             self.found.add("detach")
             return args[0].clone()
         if any(_soft(each) is not None for each in args):

@@ -73,7 +73,7 @@ def with_bpda(problem: P, symptom: str | None) -> P | None:
         for bypass in (False, True)
         for logits in ((True, False) if isinstance(problem.objective(), Decision) else (False,))
     ]
-    surrogates.append(Smoothed(0.1))
+    surrogates += [Smoothed(0.1), Smoothed(0.1, undetach=True)]
     tried = [problem.but(engine=problem.engine.in_float32().through(each)) for each in surrogates]
     merits = [_merit(each) for each in tried]
     best = merits.index(max(merits))
