@@ -226,6 +226,7 @@ def test_auto_expects_no_further_break_where_its_search_is_exact():
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(192, 2))
     images = 0.25 + torch.rand(200, 3, 8, 8) / 2
+    model[1].bias.data -= model(images).detach().mean(dim=0)
     scores, eps = model(images).detach(), 0.005
     reach = eps * (model[1].weight[0] - model[1].weight[1]).abs().sum()
     standing = int(((scores[:, 0] - scores[:, 1]).abs() > reach).sum())

@@ -78,7 +78,7 @@ class Smoothed:
     """A surrogate in which ReLU's slope is spread over `width`, a share of a layer's typical activation.
 
     With `masks`, thresholds, top-k, signs and rounding get a slope as well. With `undetach`, gradients pass
-    `detach`, which undoes a straight-through estimator. `found` collects the kinds of operation that were met.
+    `detach`, which undoes a straight-through estimator. `found` collects the kinds of operation met.
     """
 
     width: float
