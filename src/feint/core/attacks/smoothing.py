@@ -111,7 +111,7 @@ class Sharpening(StepRule):
 def smoothable(problem: Problem) -> set[str]:
     """The kinds of operation in the problem's model for which `Smoothed` works."""
     leaf = problem.clean[:1].detach().requires_grad_()
-    own = problem.log.access is None  # an earlier surrogate is built on `detach`
+    own = not problem.engine.has_surrogate  # an earlier surrogate is built on `detach`
     for masks, undetach in ((True, own), (True, False), (False, False)):
         surrogate = Smoothed(0.1, masks, undetach)
         # A model may use a mask in a way that the surrogate has no rule for, or export what it detached.

@@ -38,14 +38,14 @@ def _through_users_surrogates(model: Network) -> Network:
     def run(inputs: Tensor) -> Any:
         given: list[tuple[Any, ...]] = []
 
-        def before(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        def before(layer: nn.Module, args: tuple[Any, ...]) -> Any:
             if not hasattr(layer, "feint_surrogate"):
                 return None
             given.append(args)
             with torch.no_grad():  # the true layer may leave PyTorch, or work in place
                 return tuple(each.clone() if isinstance(each, Tensor) else each for each in args)
 
-        def after(layer: Any, _: tuple[Any, ...], output: Any) -> Tensor | None:
+        def after(layer: Any, _: tuple[Any, ...], output: Any) -> Any:
             if not hasattr(layer, "feint_surrogate"):
                 return None
             smooth = layer.feint_surrogate(*given.pop())

@@ -215,6 +215,10 @@ class Engine:
         return simpler._or_simpler(run)
 
     @property
+    def has_surrogate(self) -> bool:
+        return bool(self._surrogates)
+
+    @property
     def _unmodified(self) -> bool:
         return self.network is self.model and not (self._surrogates or self._search_call)
 
