@@ -58,7 +58,6 @@ def mnist500() -> Rows:
 
 
 def own() -> Rows:
-    """Architectures that played no part in setting `auto`'s rounds."""
     yield _beside_autoattack("leaky max-pool CNN, MNIST", trained("pooled_digits", 0.2), 0.2)
     yield _beside_autoattack("SiLU CNN, CIFAR-10", trained("smooth_photos", 4 / 255), 4 / 255)
     yield _beside_autoattack("MLP, MNIST", trained("dense_digits", 0.1), 1.2, "l2")

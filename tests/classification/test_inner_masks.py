@@ -28,6 +28,11 @@ STEPS = {
     "where": lambda x: torch.where(x > 0, 1.0, 0.0),
     "masked_fill": lambda x: torch.ones_like(x).masked_fill(x <= 0, 0),
     "assignment": filled,
+    "in place": lambda x: x.clone().gt_(0),
+    "product in place": lambda x: (x * 0 + 1).mul_(x > 0),
+    "threshold in place": lambda x: -F.threshold(-x, 0, -1, inplace=True).clamp_max(0),
+    "heaviside": lambda x: torch.heaviside(x, torch.zeros(())),
+    "buckets": lambda x: torch.bucketize(x, torch.zeros(1)).float(),
     "sign": lambda x: (x.sign() + 1) / 2,
     "rounding": lambda x: (x + 0.5).round(),
     "integers": lambda x: (x + 1).long().float(),
@@ -86,6 +91,24 @@ def test_a_layers_own_surrogate_is_used_and_named():
     figure, result = left_standing(Votes(Opaque()))
     assert figure == 0 and result.cost.forward < 6 * 300
     assert result.access == "surrogate gradients"
+
+
+def test_a_misleading_surrogate_does_not_weaken_the_attack():
+    class Misled(nn.Module):
+        def forward(self, x):
+            return (x > 0).float()
+
+        def feint_surrogate(self, x):
+            return -x
+
+    assert left_standing(Votes(Misled()))[0] == 0
+
+
+def test_a_layer_with_a_surrogate_may_be_called_by_keyword():
+    model = Votes(lambda x: model.layer(x=x))
+    model.layer = Opaque()
+    figure, result = left_standing(model)
+    assert figure == 0 and result.cost.forward < 6 * 300
 
 
 def test_a_surrogate_of_another_shape_is_refused():

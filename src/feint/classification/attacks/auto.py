@@ -17,6 +17,7 @@ from feint.classification.attacks.pairs import MASK_WIDTH, REFINE, RIVALS, Kind,
 from feint.classification.attacks.standard import Square
 from feint.core.attacks.problem import cascade
 from feint.core.attacks.search import SearchResult
+from feint.core.attacks.surrogates import users_layers, with_bpda
 from feint.core.engine import RANDOM_DRAWS
 from feint.core.parts import Number
 from feint.core.steps import Momentum, cosine
@@ -93,7 +94,14 @@ class Auto(ClassifierAttack):
     """Scales the work that one more broken image is worth."""
 
     def run(self, problem: ClassificationProblem) -> SearchResult:
-        return cascade(unmasked(problem), [self._first_pass, self._survivors])
+        found = cascade(unmasked(problem), [self._first_pass, self._survivors])
+        if users_layers(problem) and len(rows := (~found.fooled).nonzero()[:, 0]):
+            # The user's surrogate may be worse than the one that would have been found without it.
+            rest = problem.take(rows)
+            if other := with_bpda(rest, None) if problem.engine.fault else rest:
+                self._gradients(pairs := Pairs(other), self.effort)
+                found.merge(rows, pairs.found, False)
+        return found
 
     def _first_pass(self, problem: ClassificationProblem) -> SearchResult:
         """Enough for most images on an undefended model. For transfer it goes on past the boundary."""
@@ -114,6 +122,7 @@ class Auto(ClassifierAttack):
                 "The attack also searched with a surrogate gradient for them."
             )
             _nearest(pairs, replace(_THROUGH_MASKS, steps=20, widths=(0.5, MASK_WIDTH)), 1)
+            _nearest(pairs, _THROUGH_MASKS, 2, gap=effort**0.5)
             kinds.append(_THROUGH_MASKS)
         chances = allocate(pairs, kinds, effort)
         pairs.problem.log.chances.update(

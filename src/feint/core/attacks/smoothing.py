@@ -36,8 +36,19 @@ _PRODUCTS = _operators("mul", "__mul__", "__rmul__")
 _SIGNS, _SCATTERS = _operators("sign", "sgn"), _operators("scatter", "scatter_")
 _WHERES, _FILLS = _operators("where"), _operators("masked_fill", "masked_fill_")
 _RANKINGS, _SIGMOIDS = _operators("topk"), _operators("sigmoid", "tanh")
+_IN_PLACE = {
+    Tensor.mul_: Tensor.mul,
+    Tensor.__imul__: Tensor.mul,
+    Tensor.gt_: Tensor.gt,
+    Tensor.ge_: Tensor.ge,
+    Tensor.sign_: Tensor.sign,
+    Tensor.round_: Tensor.round,
+    Tensor.floor_: Tensor.floor,
+}
+_HEAVISIDES, _BUCKETS = _operators("heaviside"), _operators("bucketize")
 _NEGATIONS = _operators("logical_not", "__invert__")
 _DETACHES = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
+MOST_BUCKETS = 32  # each edge takes a pass over the tensor
 STEEP = 8  # a sigmoid whose inputs are typically this large is a threshold
 
 
@@ -138,9 +149,20 @@ class _Mode(TorchFunctionMode):
         if func in _DETACHES and self.undetach and _live(args[0]):
             self.found.add("detach")
             return args[0].clone()
+        if func is F.threshold and kwargs.get("inplace") and _live(args[0]):
+            return args[0].copy_(self._making_mask(func, (args[0].clone(), *args[1:]), {}))
+        if func in _IN_PLACE and _live(args[0]) and (len(args) == 1 or self._is_mask_step(func, args[1])):
+            output = self.__torch_function__(_IN_PLACE[func], types, (args[0].clone(), *args[1:]), kwargs)
+            if (soft := _soft(output)) is not None:
+                output = self._with_slope("threshold", output.to(args[0].dtype), soft)
+            return args[0].copy_(output)
         if any(_soft(each) is not None for each in args):
             return self._using_mask(func, args, kwargs)
         return self._making_mask(func, args, kwargs)
+
+    @staticmethod
+    def _is_mask_step(func: Callable[..., Any], operand: object) -> bool:
+        return _IN_PLACE[func] is not Tensor.mul or _soft(operand) is not None
 
     def _making_mask(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         output, first, width = func(*args, **kwargs), args[0], self.width
@@ -150,6 +172,12 @@ class _Mode(TorchFunctionMode):
             pass
         elif func in _CASTS and isinstance(output, Tensor) and not output.is_floating_point():
             setattr(output, _SOFT, first)
+        elif func is Tensor.bool:  # after a ReLU, the widened slope leads back to its input
+            setattr(output, _SOFT, _step(first, width))
+        elif func in _HEAVISIDES:
+            return self._with_slope("threshold", output.detach(), _step(first, width))
+        elif func in _BUCKETS and len(args) > 1 and len(args[1]) <= MOST_BUCKETS:
+            setattr(output, _SOFT, sum(_step(first - edge, width) for edge in args[1]))
         elif func in _RANKINGS:
             axis = kwargs.get("dim", args[2] if len(args) > 2 else -1)
             sign = 1 if kwargs.get("largest", args[3] if len(args) > 3 else True) else -1
@@ -159,7 +187,7 @@ class _Mode(TorchFunctionMode):
             return self._with_slope("rounding", output.detach(), first / (args[1] if len(args) > 1 else 1))
         elif func in _SIGNS:
             return self._with_slope("sign", output, 2 * _step(first, width))
-        elif func is F.threshold and not kwargs.get("inplace"):
+        elif func is F.threshold:
             return self._with_slope("threshold", output, _step(first - args[1], width) * (args[1] - args[2]))
         elif func in _SIGMOIDS and first.detach().abs().median() > STEEP:
             return self._with_slope("steep sigmoid", output.detach(), _step(first, width))

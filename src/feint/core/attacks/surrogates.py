@@ -21,11 +21,16 @@ TRIAL_EXAMPLES = 8
 PROBE_PAIRS = 128
 
 
-def with_users_surrogates(problem: P) -> P:
-    """The problem in which a layer that has a `feint_surrogate` method takes its gradient from that."""
+def users_layers(problem: Problem) -> list[str]:
+    """The names of the model's kinds of layer that have a `feint_surrogate` method."""
     model = problem.engine.model
     layers = model.modules() if isinstance(model, nn.Module) else ()
-    if not (names := sorted({type(layer).__name__ for layer in layers if hasattr(layer, "feint_surrogate")})):
+    return sorted({type(layer).__name__ for layer in layers if hasattr(layer, "feint_surrogate")})
+
+
+def with_users_surrogates(problem: P) -> P:
+    """The problem in which those layers take their gradient from that method."""
+    if not (names := users_layers(problem)):
         return problem
     problem.log.notes.append(f"The gradient of {', '.join(names)} came from its feint_surrogate method.")
     problem.log.access = "surrogate gradients"
@@ -45,10 +50,10 @@ def _through_users_surrogates(model: Network) -> Network:
             with torch.no_grad():  # the true layer may leave PyTorch, or work in place
                 return tuple(each.clone() if isinstance(each, Tensor) else each for each in args)
 
-        def after(layer: Any, _: tuple[Any, ...], output: Any) -> Any:
+        def after(layer: Any, _: tuple[Any, ...], named: dict[str, Any], output: Any) -> Any:
             if not hasattr(layer, "feint_surrogate"):
                 return None
-            smooth = layer.feint_surrogate(*given.pop())
+            smooth = layer.feint_surrogate(*given.pop(), **named)
             if not isinstance(output, Tensor) or getattr(smooth, "shape", None) != output.shape:
                 raise InputError(
                     f"{type(layer).__name__}.feint_surrogate must return one tensor of the layer's shape"
@@ -57,7 +62,7 @@ def _through_users_surrogates(model: Network) -> Network:
                 correction = output - smooth
             return smooth + correction
 
-        with register_module_forward_pre_hook(before), register_module_forward_hook(after):
+        with register_module_forward_pre_hook(before), register_module_forward_hook(after, with_kwargs=True):
             return model(inputs)
 
     return run
@@ -73,7 +78,7 @@ def with_bpda(problem: P, symptom: str | None) -> P | None:
         for bypass in (False, True)
         for logits in ((True, False) if isinstance(problem.objective(), Decision) else (False,))
     ]
-    surrogates += [Smoothed(0.1), Smoothed(0.1, undetach=True)]
+    surrogates += [Smoothed(0.3), Smoothed(0.3, undetach=True)]
     tried = [problem.but(engine=problem.engine.in_float32().through(each)) for each in surrogates]
     merits = [_merit(each) for each in tried]
     best = merits.index(max(merits))
@@ -120,7 +125,8 @@ def with_estimated_gradient(problem: P, symptom: str) -> P:
     """The problem with gradients estimated from the model's scores: a black-box search."""
     problem.log.notes.append(
         f"Gradient masking: {symptom}, and no layer could be reached. The attack estimated gradients from "
-        "scores and added a random search, which is weaker: true robustness may be lower."
+        "scores and added a random search, which is weaker: true robustness may be lower. "
+        "A layer that hides its gradient can be given a feint_surrogate method."
     )
     problem.log.access, engine = "scores", problem.engine
     spread = min(max(problem.threat.eps / problem.threat.diameter(problem.clean), 1 / 255), 0.1)
