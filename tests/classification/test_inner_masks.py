@@ -22,7 +22,28 @@ def filled(x):
     return x.clamp_min(0)
 
 
+def sorted_half(x):
+    losers = x.argsort(dim=1)[:, : x.shape[1] // 2]
+    return torch.ones_like(x).scatter_(1, losers, 0.0)
+
+
+class Reversed(torch.autograd.Function):
+    """A step whose own backward pass points the wrong way."""
+
+    @staticmethod
+    def forward(context, x, step):
+        context.save_for_backward(x)
+        return step(x)
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient, None
+
+
 STEPS = {
+    "sort": lambda x: sorted_half(torch.cat([x, -x], dim=1))[:, : x.shape[1]],
+    "own backward": lambda x: Reversed.apply(x, lambda x: (x.sign() + 1) / 2),
+    "own backward, in place": lambda x: Reversed.apply(x, filled) * 1,
     "comparison": lambda x: (x > 0).float(),
     "negated": lambda x: (~(x <= 0)).to(x.dtype),
     "where": lambda x: torch.where(x > 0, 1.0, 0.0),
@@ -77,6 +98,22 @@ def test_auto_finds_the_step_and_gets_past_it(name):
     figure, result = left_standing(Votes(STEPS[name]))
     assert figure == 0
     assert result.cost.forward < 6 * 300  # far too few for a random search
+
+
+def test_a_step_in_an_exported_program_is_found():
+    model = Votes(STEPS["comparison"])
+    batch = {0: torch.export.Dim("batch")}
+    exported = torch.export.export(model, (torch.rand(2, 3, 8, 8),), dynamic_shapes=(batch,)).module()
+    figure, result = left_standing(exported)
+    assert figure == 0 and result.cost.forward < 6 * 300
+
+
+@pytest.mark.parametrize(("step", "black_box"), [(STEPS["comparison"], True), (torch.relu, False)])
+def test_a_step_in_torchscript_passes_no_gate(step, black_box):
+    model = torch.jit.trace(Votes(step), torch.rand(2, 3, 8, 8))
+    images = (0.5 + 0.4 * model.sides).view(1, 3, 8, 8)
+    run = feint.evaluate(model, (images, torch.tensor([0])), "auto:effort=0.01", eps=EPS, fail_under=0.5)
+    assert run.results[0].black_box == bool(run.failures) == black_box
 
 
 class Opaque(nn.Module):

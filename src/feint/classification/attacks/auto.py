@@ -4,6 +4,7 @@ An image is attacked towards each of its likeliest wrong classes. A pair's *gap*
 as a multiple of what the searches have closed so far. What is learnt is shared among the images of a shard.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -14,8 +15,10 @@ from feint.classification.attacks.allocation import allocate
 from feint.classification.attacks.base import ATTACKS, ClassificationProblem, ClassifierAttack
 from feint.classification.attacks.masking import unmasked
 from feint.classification.attacks.pairs import MASK_WIDTH, REFINE, RIVALS, Kind, Pairs
+from feint.classification.attacks.random_search import doubted, narrowing_search, widening_search
 from feint.classification.attacks.standard import Square
-from feint.core.attacks.problem import cascade
+from feint.core.attacks.problem import Problem, cascade
+from feint.core.attacks.scripted import scripted_steps
 from feint.core.attacks.search import SearchResult
 from feint.core.attacks.surrogates import users_layers, with_bpda
 from feint.core.engine import RANDOM_DRAWS
@@ -32,10 +35,8 @@ _KINDS = (
 )
 _THROUGH_MASKS = Kind(100, widths=(MASK_WIDTH, MASK_WIDTH), undetach=True)
 _ESTIMATED = Kind(20, "best", (1, 0.2))  # each step costs hundreds of passes
-_CHECKS = ((12, 0.8), (80, 1.0))
-"""Queries of random search, and the share of the gradients' progress that it must match to go on."""
-_TRIAL_IMAGES, _TRIAL_SHARE = 16, 0.45  # longer random searches must match this much in 100 queries
 _FULL_SEARCH = 5000
+_MASKED_SHARE = 0.15  # of the survivors: where random search wins on more, the model masks its gradient
 
 
 def _nearest(pairs: Pairs, kind: Kind, rivals: int, gap: float = torch.inf) -> None:
@@ -43,47 +44,6 @@ def _nearest(pairs: Pairs, kind: Kind, rivals: int, gap: float = torch.inf) -> N
     gaps, order = (each[:, :rivals] for each in pairs.gaps().sort(dim=1, stable=True))
     places, rows = (gaps <= gap).T.nonzero().T
     pairs.search(kind, rows, order[rows, places])
-
-
-def _random_search(pairs: Pairs, rows: Tensor, queries: int) -> tuple[Tensor, Tensor]:
-    """The rows that withstand it, and the share of the gradients' progress that it made on them."""
-    problem, first = pairs.problem.take(rows), pairs.first[rows].amax(dim=1)
-    result = Square(queries=queries).run(problem)
-    reached = problem.engine.in_float32().probe(result.inputs, problem.objective(), differentiate=False).loss
-    share = (reached - first).clamp_min(1e-20) / (pairs.found.loss[rows] - first).clamp_min(1e-20)
-    pairs.found.put(rows[result.fooled], result.take(result.fooled))
-    return rows[~result.fooled], share[~result.fooled]
-
-
-def _doubted(pairs: Pairs) -> Tensor:
-    """Check the gradients against random search. Returns the survivors on which that did better."""
-    rows = (~pairs.found.fooled).nonzero()[:, 0]
-    for queries, least in _CHECKS:
-        if len(rows):
-            rows, share = _random_search(pairs, rows, queries)
-            rows = rows[(share >= least) | pairs.found.zero_gradient[rows]]
-    return rows
-
-
-def _narrowing_random_search(pairs: Pairs, effort: float) -> None:
-    """Random search on the nearest survivors, longer if it beats the gradients, wider if images fall."""
-    gaps, order = pairs.gaps().amin(dim=1).sort(stable=True)
-    standing = int(gaps.isfinite().sum())
-    draws = RANDOM_DRAWS if pairs.problem.engine.random else 1
-    if not len(order := order[gaps < effort**0.5]):
-        return
-    _, shares = _random_search(pairs, order[:_TRIAL_IMAGES], 100 // draws)
-    if standing == (~pairs.found.fooled).sum() and shares.median() < _TRIAL_SHARE / effort**0.25:
-        return
-    for group in order.split(max(round(standing / 4 * effort**0.5), 4)):
-        if not len(group := group[~pairs.found.fooled[group]]):
-            continue
-        rows, shares = _random_search(pairs, group, 500 // draws)
-        if len(rows) and (len(rows) < len(group) or shares.max() > 1):
-            margins = pairs.first[rows].amax(dim=1).lerp(pairs.found.loss[rows], shares)
-            _random_search(pairs, rows[(margins >= margins.median()) | (shares > 1)], 3000 // draws)
-        if not pairs.found.fooled[group].any():
-            return
 
 
 @ATTACKS.add
@@ -139,19 +99,35 @@ class Auto(ClassifierAttack):
             _nearest(pairs, replace(_ESTIMATED, steps=max(round(_ESTIMATED.steps * self.effort**0.5), 1)), 1)
             return cascade(problem, [lambda _: found, search], same_loss=True)
         misled = self._gradients(pairs, self.effort)
-        doubted = _doubted(pairs)
-        _narrowing_random_search(pairs, self.effort)
-        misled[doubted] = True
-        if not len(rows := (misled & ~found.fooled).nonzero()[:, 0]):
-            return found
-        again = Pairs(unmasked(problem.take(rows), doubted=True))
-        self._gradients(again, 2 * self.effort)
-        retried = again.found
-        if len(still := _doubted(again)):
+        misled[doubted(pairs)] = True
+        widening_search(pairs, self.effort)
+        if len(rows := (misled & ~found.fooled).nonzero()[:, 0]):
+            retried = self._repaired(problem.take(rows), search, int((~found.fooled).sum()))
+            found.merge(rows, retried, retried.loss > found.loss[rows])
+        if steps := scripted_steps(problem):
+            problem.log.access = "scores"
+            problem.log.notes.append(
+                f"The TorchScript model has steps that hide gradients ({', '.join(steps)}), and no "
+                "surrogate can reach them. The attack added a random search, which is weaker. "
+                "Evaluate the unscripted model."
+            )
+            return cascade(problem, [lambda _: found, search], same_loss=True)
+        return found
+
+    def _repaired(
+        self, problem: ClassificationProblem, search: Callable[[Problem], SearchResult], survivors: int
+    ) -> SearchResult:
+        """Search again, with the best surrogate, those of the `survivors` whose gradient misled."""
+        pairs = Pairs(unmasked(problem, doubted=True))
+        self._gradients(pairs, 2 * self.effort)
+        found, rows = pairs.found, doubted(pairs)
+        if 0 < len(rows) < _MASKED_SHARE * survivors:  # any robust model has some images on a plateau
+            narrowing_search(pairs, rows, self.effort)
+            rows = rows[found.zero_gradient[rows] & ~found.fooled[rows]]
+        if len(rows):
             problem.log.notes.append(
                 "On some images random search did better than the gradient, so it ran in full."
             )
-            searched = search(problem.take(rows[still]))
-            retried.merge(still, searched, searched.loss > retried.loss[still])
-        found.merge(rows, retried, retried.loss > found.loss[rows])
+            searched = search(problem.take(rows))
+            found.merge(rows, searched, searched.loss > found.loss[rows])
         return found

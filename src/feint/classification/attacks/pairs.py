@@ -1,5 +1,6 @@
 """Gradient searches on pairs of an image and a wrong class, and the best that each pair has reached."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -9,13 +10,16 @@ from torch.nn import functional as F
 
 from feint.classification.attacks.base import ClassificationProblem
 from feint.core.attacks.search import SearchResult
-from feint.core.attacks.smoothing import Sharpening, Smoothed, smoothable
-from feint.core.randomness import Dice
+from feint.core.attacks.smoothing import DETACH, OWN_BACKWARD, Sharpening, Smoothed, smoothable
+from feint.core.attacks.square import random_search
+from feint.core.engine import RANDOM_DRAWS
+from feint.core.randomness import Dice, derive_seed
 from feint.core.steps import Momentum, cosine
 
 RIVALS = 9
 PAIR_VALUES = 1_000_000  # pairs searched at once hold this many values, or as many as the batch does
 MASK_WIDTH = 0.1
+QUERIES = 90  # of random search between two gradient searches
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,7 @@ class Pairs:
         self.found.zero_gradient.fill_(True)
         self.smoothable = smoothable(problem) if problem.log.access != "scores" else set()
         self.masks = sorted(self.smoothable - {"ReLU"})
+        self._detaches = not self.smoothable.isdisjoint((DETACH, OWN_BACKWARD))
         self.searches = 0
 
     def _margins(self, scores: Tensor) -> Tensor:
@@ -79,10 +84,10 @@ class Pairs:
 
     def search(self, kind: Kind, rows: Tensor, ranks: Tensor, repeats: Tensor | int = 0) -> Tensor:
         """Search these pairs. Returns the margins reached, or NaN where the image had already fallen."""
-        clean, self.searches = self.problem.clean, self.searches + 1
+        self.searches += 1
         reached, salts = torch.full_like(rows, torch.nan, dtype=torch.float), ranks + RIVALS * repeats
         entries = torch.arange(len(rows), device=rows.device)
-        for some in entries.split(max(len(clean), PAIR_VALUES // clean[0].numel())):
+        for some in entries.split(self._most):
             if len(some := some[~self.found.fooled[rows[some]]]):
                 result = self._run(kind, rows[some], ranks[some], salts[some])
                 reached[some] = result.loss.float()
@@ -92,6 +97,53 @@ class Pairs:
                     )
                 self._keep(rows[some], ranks[some], result)
         return reached
+
+    def alternate(
+        self, rows: Tensor, sides: Sequence[tuple[float, float]], *, from_best: bool, repeats: int = 1
+    ) -> Tensor:
+        """Random search and gradient steps in turn, against any wrong class. Returns the margins reached.
+
+        Random search crosses the plateaus that stop a gradient; the gradient then climbs much faster.
+        `sides` holds each turn's first and last square, as shares of the image's side.
+        """
+        self.searches += 1
+        reached = torch.full_like(self.found.loss, -torch.inf)
+        salts = torch.arange(repeats, device=rows.device).repeat_interleave(len(rows))
+        for some, salt in zip(
+            *(each.split(self._most) for each in (rows.repeat(repeats), salts)), strict=True
+        ):
+            batch = self.problem.take(some)
+            batch.dice = Dice(batch.dice.seeds ^ salt)
+            result = self._alternated(batch, sides, self.found.inputs[some] if from_best else None)
+            reached.scatter_reduce_(0, some, result.loss, "amax")
+            leading = self.problem.engine.fast(result.inputs).gather(1, self.rivals[some]).argmax(dim=1)
+            result.zero_gradient.fill_(True)  # it says nothing of the gradient alone
+            self._keep(some, leading, result)
+        return reached[rows]
+
+    def _alternated(
+        self, batch: ClassificationProblem, sides: Sequence[tuple[float, float]], start: Tensor | None
+    ) -> SearchResult:
+        whole, queries = (
+            batch.clean[0, 0].numel() ** 0.5,
+            QUERIES // (RANDOM_DRAWS if batch.engine.random else 1),
+        )
+        found = SearchResult.at(batch.clean)
+        for turn, (first, last) in enumerate(sides):
+            if not len(left := (~found.fooled).nonzero()[:, 0]):
+                break
+            rest = batch.take(left).but(seed=derive_seed(batch.seed, self.searches, turn))
+            rest.dice = rest.dice.child(self.searches, turn)
+            lengths = [whole * first * (last / first) ** (query / queries) for query in range(queries)]
+            result = random_search(rest, lengths, found.inputs[left] if turn else start, opposing=True)
+            climbed = self._descend(replace(REFINE, steps=10), rest, None, result.inputs)
+            result.merge(torch.arange(len(left), device=left.device), climbed, climbed.loss > result.loss)
+            found.put(left, result)
+        return found
+
+    @property
+    def _most(self) -> int:
+        return max(len(self.problem.clean), PAIR_VALUES // self.problem.clean[0].numel())
 
     def _run(self, kind: Kind, rows: Tensor, ranks: Tensor, salts: Tensor) -> SearchResult:
         batch = self.problem.take(rows)
@@ -114,13 +166,13 @@ class Pairs:
         return batch.threat.confine(batch.clean, torch.where(blocks < 1 / 3, corner, self.found.inputs[rows]))
 
     def _descend(
-        self, kind: Kind, batch: ClassificationProblem, rivals: Tensor, start: Tensor | None
+        self, kind: Kind, batch: ClassificationProblem, rivals: Tensor | None, start: Tensor | None
     ) -> SearchResult:
         engine = batch.engine.in_float32() if kind.float32 else batch.engine
         first, last = (share * batch.threat.eps for share in kind.sizes)
         rule: Momentum | Sharpening = Momentum(cosine(first, last), 0.6 if kind.start == "corner" else 0.5)
         if kind.widths and self.smoothable:
-            surrogate = Smoothed(kind.widths[0], bool(self.masks), kind.undetach and "detach" in self.masks)
+            surrogate = Smoothed(kind.widths[0], bool(self.masks), kind.undetach and self._detaches)
             engine, rule = engine.through(surrogate), Sharpening(rule, surrogate, *kind.widths)
         objective = batch.objective("margin", rivals)
         return batch.but(engine=engine).search(objective, rule, steps=kind.steps, start=start)

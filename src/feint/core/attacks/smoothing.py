@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 from feint.core.attacks.problem import Problem
 from feint.core.batches import l2_norm, scaled_by
@@ -17,10 +18,13 @@ from feint.core.steps import Point, StepRule
 
 _SOFT = "_feint_soft"
 """The attribute in which a boolean or integer tensor carries a differentiable version of itself."""
+_TRACED = "_feint_traced"
+"""The attribute in which a tensor made without gradients carries a copy of itself made with them."""
+DETACH, OWN_BACKWARD = "detach", "custom backward"
 
 
 def _operators(*names: str) -> set[Any]:
-    owners = torch, Tensor, F
+    owners = torch, Tensor, F, torch.ops.aten  # an exported program calls the last
     return {
         getattr(owner, name) for owner in owners for name in names if callable(getattr(owner, name, None))
     }
@@ -31,11 +35,13 @@ _ABOVE = _operators("gt", "ge", "greater", "greater_equal", "__gt__", "__ge__")
 _BELOW = _operators("lt", "le", "less", "less_equal", "__lt__", "__le__")
 _STAIRS = _operators("round", "floor", "ceil", "trunc", "floor_divide", "__floordiv__")
 _CASTS = {getattr(Tensor, name) for name in "float double half to type type_as byte int long short".split()}  # noqa: SIM905
+_CASTS |= _operators("to", "type_as", "_to_copy")
 _VIEWS = _operators("view", "view_as", "reshape", "flatten", "expand", "expand_as", "permute", "contiguous")
 _PRODUCTS = _operators("mul", "__mul__", "__rmul__")
 _SIGNS, _SCATTERS = _operators("sign", "sgn"), _operators("scatter", "scatter_")
 _WHERES, _FILLS = _operators("where"), _operators("masked_fill", "masked_fill_")
-_RANKINGS, _SIGMOIDS = _operators("topk"), _operators("sigmoid", "tanh")
+_RANKINGS, _SIGMOIDS = _operators("topk", "sort", "argsort"), _operators("sigmoid", "tanh")
+_SLICES = _operators("__getitem__", "narrow", "slice")
 _IN_PLACE = {
     Tensor.mul_: Tensor.mul,
     Tensor.__imul__: Tensor.mul,
@@ -47,13 +53,17 @@ _IN_PLACE = {
 }
 _HEAVISIDES, _BUCKETS = _operators("heaviside"), _operators("bucketize")
 _NEGATIONS = _operators("logical_not", "__invert__")
-_DETACHES = {Tensor.detach, torch.detach, Tensor.data.__get__}  # type: ignore[attr-defined]
+_DETACHES = _operators("detach") | {Tensor.data.__get__}  # type: ignore[attr-defined]
 MOST_BUCKETS = 32  # each edge takes a pass over the tensor
 STEEP = 8  # a sigmoid whose inputs are typically this large is a threshold
 
 
 def _live(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad and value.ndim > 1
+
+
+def _packet(func: Any) -> Any:
+    return getattr(func, "overloadpacket", func)
 
 
 def _soft(value: object) -> Any:
@@ -89,7 +99,8 @@ class Smoothed:
     """A surrogate in which ReLU's slope is spread over `width`, a share of a layer's typical activation.
 
     With `masks`, thresholds, top-k, signs and rounding get a slope as well. With `undetach`, gradients pass
-    `detach`, which undoes a straight-through estimator. `found` collects the kinds of operation met.
+    `detach` and what has a backward pass of its own, which undoes a straight-through estimator.
+    `found` collects the kinds of operation met.
     """
 
     width: float
@@ -136,23 +147,47 @@ class _Mode(TorchFunctionMode):
     def __init__(self, surrogate: Smoothed) -> None:
         super().__init__()
         self.width, self.masks, self.found = surrogate.width, surrogate.masks, surrogate.found
-        self.undetach = surrogate.undetach
+        self.undetach, self.slopes = surrogate.undetach, 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _RELUS and args and _live(args[0]):
+        if not (self.undetach and self.masks):
+            return self._smoothed(func, args, kwargs)
+        traced_args, traced_kwargs = tree_map(lambda each: getattr(each, _TRACED, each), (args, kwargs))
+        if torch.is_grad_enabled():
+            return self._smoothed(func, traced_args, traced_kwargs)
+        given = [each for each in tree_leaves((args, kwargs)) if _live(each) or hasattr(each, _TRACED)]
+        if not given or (func.__name__ == "__get__" and func not in _DETACHES):
+            return func(*args, **kwargs)
+        # Inside an `autograd.Function`: do everything twice, and let later steps take the copy with a graph.
+        with torch.enable_grad():
+            for each in (args[0], *given) if args and isinstance(args[0], Tensor) else given:
+                if not hasattr(each, _TRACED):
+                    setattr(each, _TRACED, each.clone())
+            slopes = self.slopes
+            traced = self.__torch_function__(func, types, args, kwargs)
+            if self.slopes > slopes:
+                self.found.add(OWN_BACKWARD)
+        output = func(*args, **kwargs)
+        for true, copy in zip(tree_leaves(output), tree_leaves(traced), strict=True):
+            if isinstance(true, Tensor):
+                setattr(true, _TRACED, copy)
+        return output
+
+    def _smoothed(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if _packet(func) in _RELUS and args and _live(args[0]):
             self.found.add("ReLU")
             output = _SoftSlope.apply(args[0], self.width)
             return args[0].copy_(output) if kwargs.get("inplace") else output
         if not (self.masks and args and torch.is_grad_enabled()):
             return func(*args, **kwargs)
-        if func in _DETACHES and self.undetach and _live(args[0]):
-            self.found.add("detach")
+        if _packet(func) in _DETACHES and self.undetach and _live(args[0]):
+            self.found.add(DETACH)
             return args[0].clone()
         if func is F.threshold and kwargs.get("inplace") and _live(args[0]):
             return args[0].copy_(self._making_mask(func, (args[0].clone(), *args[1:]), {}))
         if func in _IN_PLACE and _live(args[0]) and (len(args) == 1 or self._is_mask_step(func, args[1])):
-            output = self.__torch_function__(_IN_PLACE[func], types, (args[0].clone(), *args[1:]), kwargs)
+            output = self._smoothed(_IN_PLACE[func], (args[0].clone(), *args[1:]), kwargs)
             if (soft := _soft(output)) is not None:
                 output = self._with_slope("threshold", output.to(args[0].dtype), soft)
             return args[0].copy_(output)
@@ -165,7 +200,7 @@ class _Mode(TorchFunctionMode):
         return _IN_PLACE[func] is not Tensor.mul or _soft(operand) is not None
 
     def _making_mask(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        output, first, width = func(*args, **kwargs), args[0], self.width
+        output, first, width, func = func(*args, **kwargs), args[0], self.width, _packet(func)
         if func in _ABOVE | _BELOW and len(args) == 2 and any(map(_live, args)):
             setattr(output, _SOFT, _step(first - args[1] if func in _ABOVE else args[1] - first, width))
         elif not _live(first):
@@ -179,10 +214,7 @@ class _Mode(TorchFunctionMode):
         elif func in _BUCKETS and len(args) > 1 and len(args[1]) <= MOST_BUCKETS:
             setattr(output, _SOFT, sum(_step(first - edge, width) for edge in args[1]))
         elif func in _RANKINGS:
-            axis = kwargs.get("dim", args[2] if len(args) > 2 else -1)
-            sign = 1 if kwargs.get("largest", args[3] if len(args) > 3 else True) else -1
-            least = (sign * output.values).amin(dim=axis, keepdim=True)
-            setattr(output.indices, _SOFT, (first, _step(sign * first - least, width)))
+            setattr(output if isinstance(output, Tensor) else output[1], _SOFT, (first,))
         elif func in _STAIRS and (len(args) == 1 or not isinstance(args[1], Tensor)):
             return self._with_slope("rounding", output.detach(), first / (args[1] if len(args) > 1 else 1))
         elif func in _SIGNS:
@@ -196,19 +228,25 @@ class _Mode(TorchFunctionMode):
     def _using_mask(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         masks = [_soft(each) for each in args]
         soft, first = next(mask for mask in masks if mask is not None), args[0]
+        call, func = func, _packet(func)
         before = first.detach().clone() if func in _FILLS | _SCATTERS or func is Tensor.__setitem__ else first
-        output = func(*args, **kwargs)
-        if isinstance(soft, tuple):  # the indices of a top-k
-            ranked, soft = soft
+        output = call(*args, **kwargs)
+        if isinstance(soft, tuple):  # indices into the tensor that it holds, in order of size
+            if func in _SLICES and masks[0] is not None:
+                setattr(output, _SOFT, soft)
+            (ranked,) = soft
             if func not in _SCATTERS or len(args) < 4 or first.shape != ranked.shape:
                 return output
+            chosen = ranked.detach().gather(args[1], args[2])
+            sign = 1 if chosen.mean() >= ranked.mean() else -1
+            soft = _step(sign * ranked - (sign * chosen).amin(dim=args[1], keepdim=True), self.width)
             if not output.is_floating_point():
                 setattr(output, _SOFT, soft if args[3] else 1 - soft)
                 return output
             kept = ranked.detach() if _live(args[3]) else torch.as_tensor(args[3]).float().mean()
             return self._in_place("top-k", output, soft * (kept - before))
         if func in _VIEWS | _NEGATIONS and masks[0] is not None:
-            setattr(output, _SOFT, 1 - soft if func in _NEGATIONS else func(soft, *args[1:], **kwargs))
+            setattr(output, _SOFT, 1 - soft if func in _NEGATIONS else call(soft, *args[1:], **kwargs))
         elif func in _CASTS and masks[0] is not None and isinstance(output, Tensor):
             if output.is_floating_point():
                 return self._with_slope(
@@ -229,11 +267,13 @@ class _Mode(TorchFunctionMode):
 
     def _with_slope(self, kind: str, output: Tensor, smooth: Tensor) -> Tensor:
         self.found.add(kind)
+        self.slopes += 1
         return output + _slope_of(smooth.nan_to_num(0, 0, 0)).to(output.dtype)
 
     def _in_place(self, kind: str, output: Tensor, smooth: Tensor) -> Tensor:
         """The same in place, for operations whose callers may keep the tensor that they passed."""
         self.found.add(kind)
+        self.slopes += 1
         return output.add_(_slope_of(smooth.nan_to_num(0, 0, 0)).to(output.dtype))
 
 

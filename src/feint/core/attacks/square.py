@@ -1,7 +1,8 @@
 """Square Attack, a random search that needs only scores (Andriushchenko et al. 2020, arXiv:1912.00049)."""
 
 import random
-from collections.abc import Callable
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
@@ -33,47 +34,63 @@ class Square(Attack):
     """Fit the shrinking of the squares to the number of queries. AutoAttack does not."""
 
     def run(self, problem: Problem) -> SearchResult:
-        first, propose = _PROPOSALS[type(problem.threat)]
-        stop_early = getattr(self, "stop_early", True)
-        _, channels, height, width = problem.clean.shape
-        places = random.Random(problem.seed)  # shared by all examples, so a step is one slice of the batch
-        signs = problem.dice.child("square").signs(self.queries, channels, 1, 1)
-        inputs = problem.threat.project(problem.clean, first(problem))
-        rows = torch.arange(len(inputs), device=inputs.device)
-        objective, found = problem.objective(), SearchResult.at(inputs)
+        area, scale = problem.clean[0, 0].numel(), 10_000 / self.queries if self.rescale else 1
+        sides = [
+            (self.share / 2 ** bisect_left(_HALVINGS, query * scale) * area) ** 0.5
+            for query in range(self.queries - 1)
+        ]
+        return random_search(problem, sides, stop_early=getattr(self, "stop_early", True))
 
-        def read(candidate: Tensor) -> Reading:
-            if problem.engine.random:
-                return problem.engine.probe(candidate, objective, differentiate=False)
-            return problem.engine.judge(candidate, objective)  # low precision would drown a small square
 
-        margin, fooled, answer, _ = read(inputs)
-        flat = ~fooled
-        for query in range(self.queries - 1):
-            if stop_early and fooled.any():
-                found.put(rows[fooled], SearchResult(inputs, margin, fooled, answer, ~fooled).take(fooled))
-                stay = ~fooled
-                if not stay.any():
-                    return found
-                rows, inputs, margin, fooled, answer, flat = (
-                    each[stay] for each in (rows, inputs, margin, fooled, answer, flat)
-                )
-                problem, objective = problem.take(stay), objective.take(stay)
-            progress = query * 10_000 / self.queries if self.rescale else query
-            area = self.share / 2 ** sum(progress > mark for mark in _HALVINGS) * height * width
-            side = min(max(round(area**0.5), 1), height, width)
-            where, pixels = propose(problem, inputs, places, side, signs[rows, query])
-            before, inputs[where] = inputs[where].clone(), pixels
-            reading = read(inputs)
-            if flat.any():  # a score's last bits vary with the size of its batch
-                flat &= torch.isclose(reading.loss, margin, atol=1e-6)
-            better = (reading.loss > margin) | (reading.fooled & ~fooled)
-            inputs[where] = torch.where(better.view(-1, 1, 1, 1), pixels, before)
-            margin, fooled, answer = (
-                torch.where(better, *pair) for pair in zip(reading, (margin, fooled, answer), strict=False)
+def random_search(
+    problem: Problem,
+    sides: Sequence[float],
+    start: Tensor | None = None,
+    *,
+    stop_early: bool = True,
+    opposing: bool = False,
+) -> SearchResult:
+    """Try a square of each of `sides` in turn, and keep those that raise the loss.
+
+    With `opposing`, a square's sign is likelier to be the one that changes more of what it covers.
+    """
+    first, propose = _PROPOSALS[type(problem.threat)]
+    places = random.Random(problem.seed)  # shared by all examples, so a step is one slice of the batch
+    draws = problem.dice.child("square").uniform(len(sides) + 1, problem.clean.shape[1], 1, 1)
+    inputs = problem.threat.project(problem.clean, first(problem) if start is None else start)
+    rows = torch.arange(len(inputs), device=inputs.device)
+    objective, found = problem.objective(), SearchResult.at(inputs)
+
+    def read(candidate: Tensor) -> Reading:
+        if problem.engine.random:
+            return problem.engine.probe(candidate, objective, differentiate=False)
+        return problem.engine.judge(candidate, objective)  # low precision would drown a small square
+
+    margin, fooled, answer, _ = read(inputs)
+    flat = ~fooled
+    for query, length in enumerate(sides):
+        if stop_early and fooled.any():
+            found.put(rows[fooled], SearchResult(inputs, margin, fooled, answer, ~fooled).take(fooled))
+            stay = ~fooled
+            if not stay.any():
+                return found
+            rows, inputs, margin, fooled, answer, flat, draws = (
+                each[stay] for each in (rows, inputs, margin, fooled, answer, flat, draws)
             )
-        found.put(rows, SearchResult(inputs, margin, fooled, answer, flat))
-        return found
+            problem, objective = problem.take(stay), objective.take(stay)
+        side = min(max(round(length), 1), *inputs.shape[2:])
+        where, pixels = propose(problem, inputs, places, side, draws[:, query], opposing)
+        before, inputs[where] = inputs[where].clone(), pixels
+        reading = read(inputs)
+        if flat.any():  # a score's last bits vary with the size of its batch
+            flat &= torch.isclose(reading.loss, margin, atol=1e-6)
+        better = (reading.loss > margin) | (reading.fooled & ~fooled)
+        inputs[where] = torch.where(better.view(-1, 1, 1, 1), pixels, before)
+        margin, fooled, answer = (
+            torch.where(better, *pair) for pair in zip(reading, (margin, fooled, answer), strict=False)
+        )
+    found.put(rows, SearchResult(inputs, margin, fooled, answer, flat))
+    return found
 
 
 def _window(images: Tensor, places: random.Random, side: int) -> Window:
@@ -81,18 +98,23 @@ def _window(images: Tensor, places: random.Random, side: int) -> Window:
     return slice(None), slice(None), slice(top, top + side), slice(left, left + side)
 
 
-def _flat_square(problem: Problem, inputs: Tensor, places: random.Random, side: int, sign: Tensor) -> Change:
+def _flat_square(
+    problem: Problem, inputs: Tensor, places: random.Random, side: int, draw: Tensor, opposing: bool
+) -> Change:
     threat, clean, where = problem.threat, problem.clean, _window(inputs, places, side)
-    patch = (clean[where] + sign * threat.eps).clamp_(0, 1)
+    low, high = (clean[where] - threat.eps).clamp_min_(0), (clean[where] + threat.eps).clamp_max_(1)
+    raised = ((inputs[where] - low) / (high - low)).mean(dim=(2, 3), keepdim=True) if opposing else 0.5
+    patch = torch.where(draw >= raised, high, low)
     if threat.mask is not None:
         patch = torch.where(threat.mask.expand_as(clean)[where], patch, inputs[where])
     return where, threat.snap(clean[where], patch)
 
 
 def _peaked_square(
-    problem: Problem, inputs: Tensor, places: random.Random, side: int, sign: Tensor
+    problem: Problem, inputs: Tensor, places: random.Random, side: int, draw: Tensor, opposing: bool
 ) -> Change:
     threat, clean, side = problem.threat, problem.clean, min(max(side | 1, 3), *inputs.shape[2:])
+    sign = torch.where(draw >= 0.5, 1.0, -1.0)
     pattern = _pattern(side).to(sign) if places.random() < 0.5 else _pattern(side).T.to(sign)
     into, out_of = (_window(inputs, places, side) for _ in range(2))
     change = _moved_mass(inputs - clean, into, out_of, sign * pattern, threat.eps)
