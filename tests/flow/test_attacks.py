@@ -77,9 +77,10 @@ def test_an_attack_towards_a_flow_gets_there(towards, expected):
 def test_cospgd_weighs_by_the_cosine_of_softmaxes():
     flow, aim = torch.tensor([[0.0, 0], [4, 3]]).view(2, 1, 2, 1, 1)
     cosine = (1 + torch.e) / (2 * (1 + torch.e**2)) ** 0.5
-    for approach, expected in ((False, 5 * cosine), (True, -5 * (1 - cosine))):
+    for approach, weight in ((False, cosine), (True, cosine - 1)):
         objective = EndPointError(aim, torch.ones(1, 1, 1, dtype=torch.bool), approach, by_cosine=True)
-        assert objective.loss(flow, flow).item() == pytest.approx(expected, rel=1e-4)
+        (gradient,) = torch.autograd.grad(objective.loss(flow.requires_grad_(), flow), flow)
+        assert gradient.flatten().tolist() == pytest.approx([-0.8 * weight, -0.6 * weight], rel=1e-4)
 
 
 def test_the_papers_attack_stops_when_the_budget_is_spent():
