@@ -34,3 +34,23 @@ def test_an_attack_is_as_strong_under_each_plan(bench, attack, plan, size):
     assert result.precision == plan
     assert not [warning for warning in result.warnings if "failed on some batches" in warning]
     assert damage(fast, attack) >= damage(exact, attack) - bench.toy.slack * abs(damage(exact, attack)) - 0.01
+
+
+@pytest.mark.parametrize(
+    ("task", "attack"),
+    [case for case in CASES if case[1] in ("ifgsm", "pgd", "mim", "cospgd") and case[0] != "tracking"],
+)
+def test_more_steps_are_never_weaker(bench, attack):
+    """A tracker is left out: a frame's best change need not be the best for the frames that follow."""
+    usual = bench.attacks[attack]
+    run = bench.run(attacks=[usual | {"step": 2 * usual["eps"], "steps": [2, 3, 4, 5, 8]}], few=True)
+    sign = 1 if run.summary.measures[run.results[0].headline].better == "lower" else -1
+    damages = [sign * result.metrics[result.headline].value for result in run.results]
+    assert damages == sorted(damages)
+
+
+@pytest.mark.parametrize("task", sorted({task for task, _ in CASES}))
+def test_auto_is_at_least_as_strong_as_pgd(bench):
+    budget = {key: bench.attacks["pgd"][key] for key in ("norm", "eps")}
+    run = bench.run(attacks=[{"name": name} | budget for name in ("auto", "pgd")])
+    assert damage(run, "auto") >= damage(run, "pgd") - 0.02

@@ -24,5 +24,6 @@ class EndPointError(Objective):
         error = length(output - self.aim + NUDGE)
         if self.by_cosine:
             alike = torch.cosine_similarity(output.detach().softmax(dim=1), self.aim.softmax(dim=1))
-            error = error * (1 - alike if self.approach else alike)
+            weighted = error * (1 - alike if self.approach else alike)
+            error = error.detach() + (weighted - weighted.detach())  # the plain error ranks the points
         return mean_over(-error if self.approach else error, self.mask)

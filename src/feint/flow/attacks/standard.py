@@ -30,8 +30,8 @@ class _Gradient(standard.GradientAttack, FlowAttack):
 
     @property
     def search_options(self) -> dict[str, Any]:
-        # On an iterative model the loss can collapse in one step. CosPGD's weighted loss ranks no points.
-        best = self.gradient_steps != 1 and not self.by_cosine
+        # On an iterative model the loss can collapse in one step.
+        best = self.gradient_steps != 1
         return {"stop_early": False, "judge_last": best, "keep": "strongest" if best else "last"}
 
     def run(self, problem: Any) -> SearchResult:
