@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from feint.api import attack, evaluate, load_model, load_run, run, train
+    from feint.api import attack, check, evaluate, load_model, load_run, run, train
     from feint.classification.attacks import ClassifierAttack
     from feint.core.attacks.problem import Problem
     from feint.core.errors import Inconclusive, InputError
@@ -19,6 +19,7 @@ __all__ = [
     "InputError",
     "Problem",
     "attack",
+    "check",
     "evaluate",
     "load_model",
     "load_run",

@@ -25,6 +25,7 @@ from feint.core.summary import BLACK_BOX, REPORT_FILE
 from feint.core.threats import LEVELS
 from feint.core.training import Recipe
 from feint.report import write_report
+from feint.runs.check import Check, check_study
 from feint.runs.evaluation import Evaluation
 from feint.runs.folder import open_run
 from feint.runs.runner import run_studies
@@ -150,6 +151,16 @@ def evaluate(
     `options` are those of ``feint eval`` (``eps``, ``norm``, ``defence``, ``limit``, ``normalize``, ...);
     any other goes to the attacks. `command` is what the report gives as the way to reproduce it.
     """
+    return _evaluated([_study_of(model, data, attack, options)], out, command, progress)
+
+
+def check(model: Any, data: Any, attack: Choice | list[Choice] = "auto", **options: Any) -> Check:
+    """What `evaluate` would make of the same arguments, and how long it would take. It takes seconds."""
+    with torch.inference_mode(False):
+        return check_study(_study_of(model, data, attack, options))
+
+
+def _study_of(model: Any, data: Any, attack: Choice | list[Choice], options: dict[str, Any]) -> Study:
     options = {key: value for key, value in options.items() if value is not None}
     models, sets = _take(options, ModelSpec) | {"model": model}, _take(options, DataSpec) | {"path": data}
     settings = _take(options, Study) | {
@@ -159,8 +170,7 @@ def evaluate(
         _with_options(each, options) for each in (attack if isinstance(attack, list | tuple) else [attack])
     ]
     chosen = {"attacks" if attack == "auto" else "attack": attacks}  # only the default yields to `attacks`
-    study = parse_study({"models": [models], "data": [sets]} | chosen | settings)
-    return _evaluated([study], out, command, progress)
+    return parse_study({"models": [models], "data": [sets]} | chosen | settings)
 
 
 def _with_options(choice: Choice, options: dict[str, Any]) -> Choice:

@@ -37,3 +37,8 @@ def test_an_option_given_twice_is_refused_unless_it_overrides(tmp_path):
 def test_a_count_that_would_exhaust_memory_is_refused(attack):
     with pytest.raises(InputError, match="over the limit"):
         ATTACKS.create(attack)
+
+
+def test_an_empty_list_of_classes_is_refused(model):
+    with pytest.raises(feint.InputError, match="list of classes is empty"):
+        feint.load_model(model, classes=[])

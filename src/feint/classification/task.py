@@ -35,6 +35,7 @@ class Classification(Task):
     default_eps = {"linf": 4 / 255, "l2": 0.5}  # noqa: RUF012
     nested_budgets = True
     evaluator = ImageEvaluation
+    one_gradient = "fgsm:stop_early=false"
     transfer_metric = "transfer_rate"
 
     def claims_model(self, model: object) -> bool:
@@ -51,6 +52,21 @@ class Classification(Task):
 
     def open_data(self, spec: DataSpec, model: Classifier, *, training: bool = False) -> Examples:
         return Examples(open_images(spec, training), model, spec.label_order, training=training)
+
+    def describe(self, model: Classifier, data: Examples) -> dict[str, str]:
+        channels, height, width = data.shape
+        facts = {"Input": f"{height} x {width}, {'grey' if channels == 1 else 'RGB'}"}
+        if model.preprocessing and model.preprocessing.size != (height, width):
+            facts["Input"] += ", which the model enlarges to {} x {}".format(*model.preprocessing.size)
+        facts["Normalisation"] = "none added; the model is given [0, 1]"
+        if model.mean is not None and model.std is not None:
+            mean, std = (", ".join(f"{v:.3g}" for v in each.flatten()) for each in (model.mean, model.std))
+            facts["Normalisation"] = f"mean {mean}; deviation {std}" + "; then BGR" * model.bgr
+        return facts | {"Classes": f"{data.outputs:,}"}
+
+    def label_and_answer(self, data: Examples, record: Record) -> tuple[str, str]:
+        label, answer = (data.class_name(record[key]) for key in ("label", "clean_answer"))
+        return label if data.labelled else "none", answer
 
     def defend(self, model: Classifier, defence: Defence) -> nn.Module:
         defended = copy.copy(model)

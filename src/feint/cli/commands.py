@@ -90,6 +90,24 @@ _subject = _options(
         "--task", metavar="NAME", help="classification, tracking or flow, where it does not follow."
     ),
 )
+_threat = _options(
+    click.option(
+        "--attack",
+        multiple=True,
+        metavar="NAME[:KEY=VALUE,...]",
+        help="Repeatable. Default: auto; none for a clean run.",
+    ),
+    click.option("--eps", multiple=True, metavar="X[,X...]", help="Repeatable. The budgets, such as 4/255."),
+    click.option("--norm", metavar="linf|l2|mean-l1", help="The budget's norm. Default: linf."),
+    click.option(
+        "--defence",
+        "--defense",
+        "defence",
+        multiple=True,
+        metavar="NAME[:KEY=VALUE,...]",
+        help="Repeatable; each is attacked adaptively.",
+    ),
+)
 _execution = _options(
     click.option("--limit", type=int, help="Use a seeded random sample of this size."),
     click.option("--seed", type=int, help="Decides the sample and all randomness. Default: 0."),
@@ -160,22 +178,7 @@ def demo(out: Path | None) -> None:
 
 
 @main.command("eval")
-@click.option(
-    "--attack",
-    multiple=True,
-    metavar="NAME[:KEY=VALUE,...]",
-    help="Repeatable. Default: auto; none for a clean run.",
-)
-@click.option("--eps", multiple=True, metavar="X[,X...]", help="Repeatable. The budgets, such as 4/255.")
-@click.option("--norm", metavar="linf|l2|mean-l1", help="The budget's norm. Default: linf.")
-@click.option(
-    "--defence",
-    "--defense",
-    "defence",
-    multiple=True,
-    metavar="NAME[:KEY=VALUE,...]",
-    help="Repeatable; each is attacked adaptively.",
-)
+@_threat
 @_subject
 @_out
 @_execution
@@ -186,6 +189,15 @@ def evaluate(out: Path | None, **options: Any) -> None:
     package.module:function, a training run's folder or a name from `feint list models`. DATA is a path.
     """
     _finish(feint.evaluate(**_given(options), **_destination(out)))
+
+
+@main.command()
+@_threat
+@_subject
+@_execution
+def check(**options: Any) -> None:
+    """Show how a model and its data are understood, and what `feint eval` would cost, without attacking."""
+    click.echo(feint.check(**_given(options)))
 
 
 @main.command()

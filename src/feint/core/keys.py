@@ -36,6 +36,10 @@ class ThreatKey(BaseModel, frozen=True):
     quantize: bool = False
     cap: float | None = None
 
+    @property
+    def label(self) -> str:
+        return show_budget(self.norm, self.eps, self.cap)
+
     def contains(self, other: "ThreatKey") -> bool:
         """Whether every change that `other` permits is permitted here."""
         return (

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator
 
 from feint.core.errors import InputError
 from feint.core.parts import Settings
@@ -52,6 +52,13 @@ class ModelSpec(Settings):
     )
     options: dict[str, Any] = Field(default_factory=dict)
     """Settings particular to the model, such as RAFT's ``iterations``."""
+
+    @field_validator("classes")
+    @classmethod
+    def _some_classes(cls, classes: Any) -> Any:
+        if classes == []:
+            raise ValueError("the list of classes is empty")
+        return classes
 
     @property
     def label(self) -> str:

@@ -61,6 +61,8 @@ class Data(ABC):
     """What a reader of the results must know, such as that there is no ground truth."""
     labelled: bool = True
     """False where the model's own clean output stands in for the ground truth."""
+    split: str | None = None
+    """The part that was read, where the data set has several."""
 
     @abstractmethod
     def digest(self, positions: Sequence[int]) -> str:
@@ -171,6 +173,8 @@ class Task(ABC):
     nested_budgets: ClassVar[bool] = False
     """Whether each result, and not only the worst case, counts what its attack found at smaller budgets."""
     evaluator: ClassVar[type[ShardEvaluation]]
+    one_gradient: ClassVar[str] = "fgsm"
+    """The attack by which `feint check` finds whether gradients work, and what one costs."""
     transfer_metric: ClassVar[str | None] = None
     """The headline of a transfer result, if it is not the usual one."""
 
@@ -196,6 +200,18 @@ class Task(ABC):
     @abstractmethod
     def open_data(self, spec: DataSpec, model: Any, *, training: bool = False) -> Data:
         """List the examples of the test split or, for `training`, of the training split."""
+
+    @abstractmethod
+    def describe(self, model: Any, data: Any) -> dict[str, str]:
+        """How the model and the data were understood, such as the input's size. Runs no model."""
+
+    @abstractmethod
+    def label_and_answer(self, data: Any, record: Record) -> tuple[str, str]:
+        """An example's ground truth and the model's clean answer, in words."""
+
+    def excerpt(self, model: Any, data: Any) -> tuple[Data, float]:
+        """The same examples, cut down if they are large, and how many times as large they really are."""
+        return data, 1
 
     @abstractmethod
     def defend(self, model: Any, defence: Defence) -> nn.Module:

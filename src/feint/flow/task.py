@@ -1,6 +1,7 @@
 """Optical flow as a task."""
 
 import copy
+import math
 import os
 from collections.abc import Sequence
 from itertools import islice
@@ -24,6 +25,7 @@ from feint.flow.metrics import records as scoring
 from feint.flow.models import MODELS, FlowModel, is_flow_model, load
 
 MOST_ENTRIES = 5000
+EXCERPT = (192, 384)
 
 
 def _crowded(folder: Path) -> bool:
@@ -37,6 +39,7 @@ class FlowTask(Task):
     attacks = ATTACKS
     metrics = scoring.METRICS
     evaluator = PairEvaluation
+    one_gradient = "fgsm:detect=false"
     default_eps = {"linf": 2 / 255, "l2": 5.0, "mean-l1": 4e-3}  # noqa: RUF012
 
     def claims_model(self, model: object) -> bool:
@@ -56,6 +59,27 @@ class FlowTask(Task):
 
     def open_data(self, spec: DataSpec, model: FlowModel, *, training: bool = False) -> Pairs:
         return open_pairs(spec, training=training)
+
+    def describe(self, model: FlowModel, data: Pairs) -> dict[str, str]:
+        size = "{} x {}".format(*data.read(0).size)
+        return {
+            "Input": size
+            + (", which the model resizes to {} x {}".format(*model.size) if model.size else ""),
+            "Normalisation": "the model's own; it is given RGB in [0, 1]",
+            "Label maps": " and ".join(sorted(data.label_kinds)) or "none",
+        }
+
+    def label_and_answer(self, data: Pairs, record: Record) -> tuple[str, str]:
+        if "clean_epe" not in record:
+            return "none", "a finite flow"
+        return f"a mean motion of {record['true_motion']:.2f} px", f"off by {record['clean_epe']:.2f} px"
+
+    def excerpt(self, model: FlowModel, data: Pairs) -> tuple[Pairs, float]:
+        if model.size:  # a crop would be enlarged, and cost as much
+            return data, 1
+        cropped, size = copy.copy(data), data.read(0).size
+        cropped.crop = EXCERPT
+        return cropped, math.prod(size) / math.prod(map(min, size, EXCERPT))
 
     def defend(self, model: FlowModel, defence: Defence) -> FlowModel:
         defended = copy.copy(model)

@@ -1,6 +1,7 @@
 """Running studies from start to finish, or from where they stopped."""
 
 import platform
+import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from importlib.metadata import version
@@ -27,6 +28,7 @@ from feint.core.training import Recipe
 from feint.report import write_report
 from feint.runs import format1
 from feint.runs.aggregate import aggregate
+from feint.runs.check import gist
 from feint.runs.gate import gates_of
 from feint.runs.manifest import RunManifest, read_manifest
 from feint.runs.outputs import write_tables
@@ -57,6 +59,8 @@ def run_studies(
             studies = [_trained(study, out, progress) for study in studies]
         workers = open_workers(studies, out, stack)
         manifest, jobs, samples = _planned(workers, command)
+        for line in gist(workers, jobs) if progress else ():
+            print(line, file=sys.stderr)
         if out is not None:
             add_fingerprints(manifest, workers, jobs)
             if not store.is_empty():

@@ -1,5 +1,6 @@
 """Tracking as a task."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
@@ -19,7 +20,9 @@ from feint.tracking.data.sequences import Clips, is_tracking_data, open_clips
 from feint.tracking.evaluation import SequenceEvaluation, sample_of
 from feint.tracking.metrics import records as scoring
 from feint.tracking.models import MODELS, is_tracker, load_tracker
-from feint.tracking.models.tracker import Tracker
+from feint.tracking.models.tracker import CropTracker, Tracker
+
+EXCERPT = 10  # frames
 
 
 class Tracking(Task):
@@ -42,6 +45,30 @@ class Tracking(Task):
 
     def open_data(self, spec: DataSpec, model: Tracker, *, training: bool = False) -> Clips:
         return open_clips(spec, training=training)
+
+    def describe(self, model: Tracker, data: Clips) -> dict[str, str]:
+        clip = data.clip(0)
+        width, height = next(clip.frames(torch.device("cpu"))).size
+        crops = f", searched in crops of {model.search_size}" if isinstance(model, CropTracker) else ""
+        return {
+            "Input": f"{height} x {width}{crops}",
+            "Normalisation": "the tracker's own",
+            "Protocol": f"{clip.benchmark}, {'with resets' if clip.resets else 'one pass'}",
+        }
+
+    def label_and_answer(self, data: Clips, record: Record) -> tuple[str, str]:
+        clip, track = data.clip(data.ids.index(record["example"])), record["track"]
+        boxes = (
+            clip.box(len(track) - 1) if clip.labelled else None,
+            track[-1] if len(track[-1]) == 4 else None,
+        )
+        truth, answer = (",".join(f"{value:.0f}" for value in box or ()) or "none" for box in boxes)
+        return f"{truth} in frame {len(track)}", answer
+
+    def excerpt(self, model: Tracker, data: Clips) -> tuple[Clips, float]:
+        clips, short = list(map(data.clip, range(len(data.ids)))), copy.copy(data)
+        short.sources, lengths = [clip.beginning(EXCERPT) for clip in clips], [clip.length for clip in clips]
+        return short, sum(lengths) / sum(min(length, EXCERPT) for length in lengths)
 
     def defend(self, model: Tracker, defence: Defence) -> Tracker:
         return model.defended(defence)

@@ -53,6 +53,10 @@ class Auto(ClassifierAttack):
     effort: Number = Field(1, gt=0, le=1000)
     """Scales the work that one more broken image is worth."""
 
+    @property
+    def expected_steps(self) -> tuple[float, float]:
+        return 1, 150 * self.effort**0.5  # measured: 100 to 250
+
     def run(self, problem: ClassificationProblem) -> SearchResult:
         found = cascade(unmasked(problem), [self._first_pass, self._survivors])
         if users_layers(problem) and len(rows := (~found.fooled).nonzero()[:, 0]):

@@ -14,6 +14,10 @@ class AutoAttack(ClassifierAttack):
     On a random model it is the paper's ``rand`` version, APGD-CE and APGD-DLR, on the engine's averages.
     """
 
+    @property
+    def expected_steps(self) -> tuple[float, float]:
+        return 1, 3500  # 1,900 gradients and 5,000 queries
+
     def run(self, problem: ClassificationProblem) -> SearchResult:
         early = {"stop_early": self.stop_early}
         stages: list[Apgd | Fab | Square] = [Apgd(**early)]

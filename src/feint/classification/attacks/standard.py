@@ -66,6 +66,10 @@ class Apgd(standard.Apgd, _Gradient):
     """How many classes ``targeted`` tries."""
     restarts: PositiveInt = 1
 
+    @property
+    def gradient_steps(self) -> int:
+        return self.steps * (self.rivals if self.loss == "targeted" else 1)
+
     def ascend(self, problem: ClassificationProblem) -> SearchResult:
         ranks = range(problem.rivals(self.rivals).shape[1]) if self.loss == "targeted" else [None]
         runs = (partial(self._towards, rank=rank, restart=n) for n in range(self.restarts) for rank in ranks)

@@ -40,7 +40,7 @@ class Examples(Data):
         """`order` is the stated order of the labels. A model in `training` need not fit them yet."""
         self.images, self.model, self.ids, self.order = images, model, images.ids, order
         self.channels, self.shape, self.outputs = self._try_model()
-        self.labelled = images.labelled
+        self.labelled, self.split = images.labelled, images.split
         self.notes = [*[NO_LABELS] * (not self.labelled), *images.notes]
         self.to_output: Order = int
         if self.labelled:

@@ -37,6 +37,15 @@ class Attack(Part):
         """The most gradients that it takes of one example, if that is known."""
         return None
 
+    @property
+    def expected_steps(self) -> tuple[float, float] | None:
+        """Roughly the gradient steps that an example costs, if it falls at once and if it stands."""
+        if (steps := self.gradient_steps) is None:
+            return None
+        return min(steps, 1) if getattr(self, "stop_early", False) else steps, steps * getattr(
+            self, "restarts", 1
+        )
+
     def restricted(self, threat: Threat) -> Threat:
         """`threat` with any further bound that the attack's options state."""
         return threat

@@ -122,6 +122,10 @@ class Apgd(GradientAttack):
 
     steps: PositiveInt = 100
 
+    @property
+    def gradient_steps(self) -> int:
+        return self.steps
+
     def ascend(self, problem: Any) -> SearchResult:
         return self.once(problem, self.objective(problem))
 

@@ -34,6 +34,10 @@ class Effort(NamedTuple):
     early: int
     late: int
 
+    @property
+    def steps(self) -> int:
+        return self.directions * self.early + self.late
+
 
 EFFORTS = {"low": Effort(1, 3, 0), "medium": Effort(1, 12, 18), "high": Effort(4, 16, 44)}
 
@@ -120,6 +124,10 @@ class Auto(FlowAttack):
         most = threat.size(threat.masked(torch.full_like(clean, TARGETED_CAP)))
         return replace(threat, cap=TARGETED_CAP if most >= threat.eps else None)
 
+    @property
+    def expected_steps(self) -> tuple[float, float]:
+        return (steps := EFFORTS[self.effort].steps), steps
+
     def run(self, problem: FlowProblem) -> SearchResult:
         if problem.engine.fault:
             problem = with_bpda(problem, problem.engine.fault) or problem
@@ -139,7 +147,7 @@ class Auto(FlowAttack):
 
     def _search(self, problem: FlowProblem) -> SearchResult:
         directions, early, late = EFFORTS[self.effort]
-        planned = directions * early + late
+        planned = EFFORTS[self.effort].steps
         hold: Tensor | float | None = self.hold
         tried = []
         for direction in range(directions):

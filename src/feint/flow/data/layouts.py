@@ -1,7 +1,7 @@
 """Where the optical flow data sets keep their files."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -37,7 +37,7 @@ class Layout:
     """The folder that holds ``semantic`` and ``instance``, if there are labels."""
     kitti: bool = False
     split: str | None = None
-    """The split that a list selected."""
+    """The split that a list or a folder's name selected."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -61,7 +61,8 @@ def recognise(folder: Path, split: str | None = None, training: bool = False) ->
     if splits:
         # KITTI and Sintel publish ground truth for the training split only, so results are reported on it.
         usual = TRAINING if training else ("training", *VALIDATION, *TRAINING)
-        layout = splits[choose(splits, part, usual + TEST, folder)[0]]
+        name = choose(splits, part, usual + TEST, folder)[0]
+        layout = replace(splits[name], split=name)
     else:
         part = WHOLE if part and folder.name.lower().startswith(part) else part
         layout = within(folder, part)

@@ -54,6 +54,9 @@ class Pair:
 
 
 class Pairs(Data):
+    crop: tuple[int, int] | None = None
+    """The height and width of the central part to read, if not all."""
+
     def __init__(self, ids: Sequence[str], labels: Labels, *, truth: bool) -> None:
         self.ids, self.labels, self.has_truth = ids, labels, truth
         self.notes = [] if truth else [NO_TRUTH]
@@ -96,6 +99,13 @@ class Pairs(Data):
                     f"but the {what} is {other.shape[2]} x {other.shape[1]}; they must have the same size"
                 )
         labels = self.labels.read(self.names(position), first.shape[1:])
+        if self.crop:
+            margins = [
+                max(side - kept, 0) // 2 for side, kept in zip(first.shape[1:], self.crop, strict=True)
+            ]
+            window: Any = (..., *(slice(at, at + kept) for at, kept in zip(margins, self.crop, strict=True)))
+            first, second = first[window], second[window]
+            truth, labels = (each if each is None else each[window] for each in (truth, labels))
         return Pair(
             self.ids[position],
             self.names(position),
@@ -119,7 +129,7 @@ class FilePairs(Pairs):
     def __init__(self, layout: Layout, labels: Path | None) -> None:
         ids, truth = [pair.id for pair in layout.pairs], any(pair.truth for pair in layout.pairs)
         super().__init__(ids, Labels(layout.root, labels), truth=truth)
-        self.layout = layout
+        self.layout, self.split = layout, layout.split
         self.notes = [*layout.notes, *self.notes]
 
     def names(self, position: int) -> Sequence[str]:

@@ -30,6 +30,10 @@ class Auto(TrackerAttack):
     steps: Count = 10
     """The most gradient steps for escaping in one frame. Inflating gets half as many."""
 
+    @property
+    def expected_steps(self) -> tuple[float, float]:
+        return 0.5, 1.5 * self.steps
+
     def perturb(self, view: View) -> Tensor | None:
         if view.whole:
             return self._unmodified(view)

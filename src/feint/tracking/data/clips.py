@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -32,6 +33,8 @@ class Clip:
     attributes: Sequence[str] = ()
     eao_lengths: tuple[int, int] | None = None
     """The sequence lengths that EAO is averaged over, where they are not VOT2018's."""
+    last: int | None = None
+    """The number of frames to read, if not all."""
 
     @property
     def labelled(self) -> bool:
@@ -40,6 +43,14 @@ class Clip:
     @property
     def resets(self) -> bool:
         return self.benchmark == "vot"
+
+    @property
+    def length(self) -> int:
+        return video.count_frames(self.source) if isinstance(self.source, Path) else len(self.source)
+
+    def beginning(self, frames: int) -> "Clip":
+        flags = {name: values[:frames] for name, values in self.flags.items()}
+        return replace(self, regions=self.regions[:frames], flags=flags, last=frames)
 
     def box(self, index: int) -> Box | None:
         """The true box in a frame, or None where the target is absent."""
@@ -62,7 +73,7 @@ class Clip:
         else:
             pictures = (np.asarray(open_image(path)) for path in self.source)
         index, first = 0, None
-        for index, pixels in enumerate(pictures):
+        for index, pixels in enumerate(islice(pictures, self.last)):
             frame = Frame(pixels, device)
             first = first or self._checked(frame)
             if frame.size != first:

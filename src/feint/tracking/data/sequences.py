@@ -107,7 +107,7 @@ def open_clips(spec: DataSpec, *, training: bool = False) -> Clips:
         spec.refuse("labels", because="with --box there is no ground truth and no table of attributes")
         require_whole(spec.split, path)
         return Clips([_own_clip(path, spec.box)], {})
-    targets = _split(path, spec.split, training) if path.is_dir() else []
+    targets, split = _split(path, spec.split, training) if path.is_dir() else ([], None)
     if not targets:
         raise InputError(
             f"{path} holds no OTB, VOT, GOT-10k or LaSOT sequence; "
@@ -118,7 +118,9 @@ def open_clips(spec: DataSpec, *, training: bool = False) -> Clips:
     if table and not table.is_file():
         raise InputError(f"no attribute table at {table}")
     years = re.findall(r"(?<![a-z])vot[-_ a-z]{0,4}(20\d\d)", f"{path.resolve()} {spec.name}".lower())
-    return Clips(targets, read_attributes(table) if table else {}, years[-1] if years else "")
+    clips = Clips(targets, read_attributes(table) if table else {}, years[-1] if years else "")
+    clips.split = split
+    return clips
 
 
 def _own_clip(path: Path, box: Sequence[float]) -> Clip:
@@ -133,20 +135,23 @@ def _own_clip(path: Path, box: Sequence[float]) -> Clip:
     return Clip(path.stem, "own", path, [list(box)])
 
 
-def _split(path: Path, split: str | None, training: bool) -> list[Target]:
+def _split(path: Path, split: str | None, training: bool) -> tuple[list[Target], str | None]:
     folders = split_folders(path, split, _is_category_or_sequence)
     lists = {name: file for name, listing in _LASOT_LISTS.items() if (file := child(path, listing))}
     if (split or "").lower() == WHOLE or not (split or folders or lists):
-        return find_targets(path)
+        return find_targets(path), None
     if not split and not folders and list(lists) == ["test" if training else "train"]:
-        return [target for target in find_targets(path) if target.name.lower() not in _names(*lists.values())]
+        others = _names(*lists.values())
+        targets = [target for target in find_targets(path) if target.name.lower() not in others]
+        return targets, "train" if training else "test"
     if not split and not training and not lists and len(folders) == 1:
-        return find_targets(path if folders.keys() <= set(TRAINING) else next(iter(folders.values())))
+        ((name, folder),) = folders.items()
+        return (find_targets(path), None) if name in TRAINING else (find_targets(folder), name)
     # GOT-10k's test split cannot be scored here, so its validation split comes first.
     name = choose([*folders, *lists], split, TRAINING if training else VALIDATION + TEST, path)[0]
     if name in folders:
-        return find_targets(folders[name])
-    return [target for target in find_targets(path) if target.name.lower() in _names(lists[name])]
+        return find_targets(folders[name]), name
+    return [target for target in find_targets(path) if target.name.lower() in _names(lists[name])], name
 
 
 def _is_category_or_sequence(folder: Path) -> bool:
