@@ -2,6 +2,7 @@
 
 import pytest
 
+import feint
 from feint import InputError
 from feint.classification.attacks import ATTACKS
 from feint.runs.study import parse_study, read_study
