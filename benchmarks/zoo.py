@@ -47,6 +47,7 @@ class Member:
     training: str
     eps: float
     norm: str = "linf"
+    lr: float | None = None
 
     @property
     def name(self) -> str:
@@ -60,7 +61,7 @@ TUNING = (
     Member("parity", "strided", "relu", "interval", 0.2),
     Member("pairs", "strided", "gelu", "pgd", 0.15),
     Member("cifar", "residual", "relu", "pgd", 4 / 255),
-    Member("cifar", "vit", "gelu", "fgsm", 4 / 255),
+    Member("cifar", "vit", "gelu", "fgsm", 4 / 255, lr=5e-4),
     Member("vehicles", "pooled", "silu", "trades", 0.5, "l2"),
 )
 HELD_OUT = (
@@ -164,7 +165,9 @@ def trained(member: Member) -> Case:
         attack, loss = ("pgd", "trades") if member.training == "trades" else (member.training, "madry")
         recipe = {"eps": member.eps, "norm": member.norm, "loss": loss, "batch_size": 100, "holdout": 0.02}
         out = FOLDER / member.name
-        feint.train(model, (images, labels), attack, epochs=8, normalize=False, out=out, **recipe)
+        feint.train(
+            model, (images, labels), attack, epochs=8, normalize=False, out=out, lr=member.lr, **recipe
+        )
         (out / "model.safetensors").rename(path)
     model.load_state_dict(load_file(path))
     ready = feint.load_model(model, normalize=False).eval().requires_grad_(False)

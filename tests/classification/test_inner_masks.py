@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import feint
+from feint.core.attacks.secants import jumps
 from feint.core.attacks.smoothing import Smoothed
 from feint.core.errors import InputError
 
@@ -40,7 +41,18 @@ class Reversed(torch.autograd.Function):
         return -gradient, None
 
 
+class InNumpy(nn.Module):
+    """A step that no operator shows, with a backward pass that points the wrong way."""
+
+    def forward(self, x):
+        return Reversed.apply(x, lambda x: torch.from_numpy(x.detach().numpy() > 0).float())
+
+
 STEPS = {
+    "NumPy": InNumpy(),
+    "fake quantisation": lambda x: torch.fake_quantize_per_tensor_affine(x + 0.5, 1.0, 0, 0, 1),
+    "one-hot": lambda x: F.one_hot(torch.stack([x, -x], dim=2).argmax(dim=2), 2).float()[..., 0],
+    "equal to the largest": lambda x: (x == x.maximum(-x)).float(),
     "sort": lambda x: sorted_half(torch.cat([x, -x], dim=1))[:, : x.shape[1]],
     "own backward": lambda x: Reversed.apply(x, lambda x: (x.sign() + 1) / 2),
     "own backward, in place": lambda x: Reversed.apply(x, filled) * 1,
@@ -155,3 +167,11 @@ def test_a_surrogate_of_another_shape_is_refused():
 
     with pytest.raises(InputError, match=r"Wrong\.feint_surrogate must return one tensor"):
         left_standing(Votes(Wrong()))
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [(torch.sign, True), (torch.round, True), (F.gelu, False), (F.relu, False), (torch.rand_like, False)],
+)
+def test_a_jump_is_told_from_a_slope(function, expected):
+    assert jumps(function, torch.randn(2, 300, generator=torch.Generator().manual_seed(0))) == expected

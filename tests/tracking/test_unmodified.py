@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import feint
 from feint.core.io.images import read_image
@@ -166,3 +167,33 @@ class GivesUp:
 def test_a_frame_on_which_the_tracker_finds_nothing_is_a_miss(tmp_path, attack):
     run = feint.evaluate(GivesUp(), write_sequence(tmp_path, frames=5), attack, task="tracking")
     assert run.metrics["clean_success"].value == pytest.approx(20 / 21 / 5)  # the first frame is given
+
+
+class Hooked(Pysot):
+    """Reads its scores through a lambda, which has run once already."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = {"scores": torch.zeros(1, 16, 16)}
+        self.net.register_forward_hook(lambda layer, inputs, output: self.seen.update(scores=output))
+
+    def track(self, img):
+        self.net(self.crops(img))
+        return {"bbox": self.move(self.seen["scores"].argmax())}
+
+
+def test_a_hook_writes_to_the_copy_that_is_running(clip):
+    tracker = Hooked()
+    hooked, plain = (feint.evaluate(each, clip, "none").metrics for each in (tracker, Pysot()))
+    assert hooked["clean_success"] == plain["clean_success"] and not tracker.seen["scores"].any()
+
+
+def test_every_pixel_under_an_antialiased_crop_has_a_gradient():
+    def crop(pixels):
+        small = Image.fromarray(pixels).resize((20, 20), Image.Resampling.BILINEAR, (100, 100, 200, 200))
+        return torch.from_numpy(np.array(small)).permute(2, 0, 1)[None].float()
+
+    image = np.random.default_rng(0).integers(0, 256, (300, 300, 3), dtype=np.uint8)
+    pixels = torch.from_numpy(image).permute(2, 0, 1)[None].div(255).requires_grad_()
+    fit(crop(image), pixels.detach(), list(map(crop, patterns(300, 300))))(pixels).sum().backward()
+    assert (pixels.grad[..., 102:198, 102:198] > 0).all()

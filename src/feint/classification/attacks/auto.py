@@ -85,7 +85,7 @@ class Auto(ClassifierAttack):
                 f"The network has steps that hide gradients ({', '.join(pairs.masks)}). "
                 "The attack also searched with a surrogate gradient for them."
             )
-            _nearest(pairs, replace(_THROUGH_MASKS, steps=20, widths=(0.5, MASK_WIDTH)), 1)
+            _nearest(pairs, replace(_THROUGH_MASKS, steps=20, widths=(0.5, MASK_WIDTH)), RIVALS)
             _nearest(pairs, _THROUGH_MASKS, 2, gap=effort**0.5)
             kinds.append(_THROUGH_MASKS)
         chances = allocate(pairs, kinds, effort)

@@ -21,6 +21,7 @@ _STEPS = {
     "floor",
     "ceil",
     "topk",
+    "argmax",
     "sort",
 }
 
@@ -43,6 +44,8 @@ class _Watching(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__.rstrip("_")
-        if name in _STEPS and any(isinstance(each, Tensor) and each.requires_grad for each in args):
+        if (name in _STEPS or "fake_quantize" in name) and any(
+            isinstance(each, Tensor) and each.requires_grad for each in args
+        ):
             self.steps.add(name)
         return func(*args, **(kwargs or {}))

@@ -1,17 +1,19 @@
 """Surrogate gradients for the steps and kinks inside a network. The forward pass stays the true one."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from feint.core.attacks.problem import Problem
+from feint.core.attacks.secants import jumps, secant_slope
 from feint.core.batches import l2_norm, scaled_by
 from feint.core.engine.precision import Network
 from feint.core.steps import Point, StepRule
@@ -40,8 +42,11 @@ _VIEWS = _operators("view", "view_as", "reshape", "flatten", "expand", "expand_a
 _PRODUCTS = _operators("mul", "__mul__", "__rmul__")
 _SIGNS, _SCATTERS = _operators("sign", "sgn"), _operators("scatter", "scatter_")
 _WHERES, _FILLS = _operators("where"), _operators("masked_fill", "masked_fill_")
-_RANKINGS, _SIGMOIDS = _operators("topk", "sort", "argsort"), _operators("sigmoid", "tanh")
-_SLICES = _operators("__getitem__", "narrow", "slice")
+_RANKINGS, _SIGMOIDS = _operators("topk", "sort", "argsort", "argmax", "max"), _operators("sigmoid", "tanh")
+_SLICES = _operators("__getitem__", "narrow", "slice", "unsqueeze")
+_EQUALS, _ONE_HOTS = _operators("eq", "__eq__"), _operators("one_hot")
+_QUANTISERS = _operators("fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine")
+_EXPORTS = {Tensor.numpy, Tensor.__array__}
 _IN_PLACE = {
     Tensor.mul_: Tensor.mul,
     Tensor.__imul__: Tensor.mul,
@@ -107,10 +112,15 @@ class Smoothed:
     masks: bool = True
     undetach: bool = False
     found: set[str] = field(default_factory=set)
+    jumping: dict[nn.Module, bool] = field(default_factory=dict)
+    """Whether each layer in which no step was seen is discontinuous all the same."""
 
     def __call__(self, model: Network) -> Network:
         def run(inputs: Tensor) -> Any:
-            with _Mode(self):
+            with _Mode(self) as mode, ExitStack() as hooks:
+                if self.masks:
+                    hooks.enter_context(register_module_forward_pre_hook(mode.before_layer))
+                    hooks.enter_context(register_module_forward_hook(mode.after_layer))
                 return model(inputs)
 
         return run
@@ -148,9 +158,36 @@ class _Mode(TorchFunctionMode):
         super().__init__()
         self.width, self.masks, self.found = surrogate.width, surrogate.masks, surrogate.found
         self.undetach, self.slopes = surrogate.undetach, 0
+        self.jumping, self.entered = surrogate.jumping, dict[nn.Module, tuple[Tensor, int]]()
+
+    def before_layer(self, layer: nn.Module, args: tuple[Any, ...]) -> Any:
+        stock = type(layer).__module__.startswith("torch.nn.")
+        if stock or len(args) != 1 or next(layer.children(), None) is not None:
+            return None
+        if _live(given := getattr(args[0], _TRACED, args[0])) and self.jumping.get(layer, True):
+            self.entered[layer] = given.clone(), self.slopes  # the layer may work in place
+        return None
+
+    def after_layer(self, layer: nn.Module, _: Any, output: Any) -> Any:
+        """Where a layer jumps and no rule saw why, its slope is measured."""
+        given, slopes = self.entered.pop(layer, (None, None))
+        if given is None or slopes != self.slopes or getattr(output, "shape", None) != given.shape:
+            return None
+        with torch._C.DisableTorchFunction():
+            if layer not in self.jumping:
+                try:
+                    self.jumping[layer] = output.is_floating_point() and jumps(layer.forward, given)
+                except Exception:  # it may need further arguments, or insist on [0, 1]
+                    self.jumping[layer] = False
+            if not self.jumping[layer]:
+                return None
+            slope = secant_slope(layer.forward, given, self.width)
+            return self._with_slope(type(layer).__name__, output.detach(), given * slope)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in _EXPORTS:
+            return func(args[0].detach(), *args[1:], **kwargs)
         if not (self.undetach and self.masks):
             return self._smoothed(func, args, kwargs)
         traced_args, traced_kwargs = tree_map(lambda each: getattr(each, _TRACED, each), (args, kwargs))
@@ -203,6 +240,8 @@ class _Mode(TorchFunctionMode):
         output, first, width, func = func(*args, **kwargs), args[0], self.width, _packet(func)
         if func in _ABOVE | _BELOW and len(args) == 2 and any(map(_live, args)):
             setattr(output, _SOFT, _step(first - args[1] if func in _ABOVE else args[1] - first, width))
+        elif func in _EQUALS and len(args) == 2 and all(map(_live, args)):  # as in x == x.max()
+            setattr(output, _SOFT, _step(first - args[1].detach(), width))
         elif not _live(first):
             pass
         elif func in _CASTS and isinstance(output, Tensor) and not output.is_floating_point():
@@ -214,7 +253,11 @@ class _Mode(TorchFunctionMode):
         elif func in _BUCKETS and len(args) > 1 and len(args[1]) <= MOST_BUCKETS:
             setattr(output, _SOFT, sum(_step(first - edge, width) for edge in args[1]))
         elif func in _RANKINGS:
-            setattr(output if isinstance(output, Tensor) else output[1], _SOFT, (first,))
+            if not (indices := output if isinstance(output, Tensor) else output[1]).is_floating_point():
+                setattr(indices, _SOFT, (first,))
+        elif func in _QUANTISERS:
+            slope = secant_slope(lambda values: func(values, *args[1:], **kwargs), first, width)
+            return self._with_slope("rounding", output.detach(), first * slope)
         elif func in _STAIRS and (len(args) == 1 or not isinstance(args[1], Tensor)):
             return self._with_slope("rounding", output.detach(), first / (args[1] if len(args) > 1 else 1))
         elif func in _SIGNS:
@@ -235,6 +278,9 @@ class _Mode(TorchFunctionMode):
             if func in _SLICES and masks[0] is not None:
                 setattr(output, _SOFT, soft)
             (ranked,) = soft
+            if func in _ONE_HOTS and output.shape == ranked.shape:
+                border = ranked.detach().topk(2).values.mean(dim=-1, keepdim=True)
+                setattr(output, _SOFT, _step(ranked - border, self.width))
             if func not in _SCATTERS or len(args) < 4 or first.shape != ranked.shape:
                 return output
             chosen = ranked.detach().gather(args[1], args[2])

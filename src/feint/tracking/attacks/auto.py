@@ -10,7 +10,8 @@ from feint.tracking.attacks.base import ATTACKS, Count, TrackerAttack
 from feint.tracking.attacks.iou import Iou
 from feint.tracking.attacks.objectives import Escape, Inflate, Steering, in_sight
 from feint.tracking.attacks.traced.imitation import shifted
-from feint.tracking.attacks.traced.problem import traced_problem
+from feint.tracking.attacks.traced.peaks import Displace
+from feint.tracking.attacks.traced.problem import TracedProblem, traced_problem
 from feint.tracking.attacks.view import View
 
 CLEAR = 0.05  # an overlap that the success curve no longer sees
@@ -81,17 +82,29 @@ class Auto(TrackerAttack):
             change = shifted(notes["change"], notes["target"], target) if "change" in notes else None
             start = view.threat.confine(view.clean, view.carried(change))
             found = problem.search(problem.imitation, _momentum(view), steps=self.steps, start=start)
+            if self._on_target(problem, found) and (displace := Displace(problem.imitation)).maps:
+                other = problem.search(displace, _momentum(view), steps=self.steps, start=found.inputs)
+                found = max(found, other, key=lambda each: self._gain(problem, each))
         except Inconclusive as reason:
             notes.setdefault("untraceable", str(reason))
             return Iou().perturb(view)
         if found.zero_gradient:
             return Iou().perturb(view)
         notes.update(field=problem.imitation.traced.field, change=found.inputs - view.clean, target=target)
-        if not found.fooled and not problem.imitation.located(problem.engine.exact(found.inputs)).meets(
-            target
-        ):
+        if not found.fooled and not self._on_target(problem, found):
             notes["cornered"] = True
         return found.inputs
+
+    @staticmethod
+    def _on_target(problem: TracedProblem, found: SearchResult) -> bool:
+        imitation = problem.imitation
+        return not found.fooled and imitation.located(problem.engine.exact(found.inputs)).meets(
+            imitation.target
+        )
+
+    @staticmethod
+    def _gain(problem: TracedProblem, found: SearchResult) -> float:
+        return float(problem.imitation.gain(problem.engine.exact(found.inputs).box))
 
     def _steered(self, objective: Steering, steps: int) -> SearchResult:
         view, name = objective.view, type(objective).__name__

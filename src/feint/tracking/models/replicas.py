@@ -79,7 +79,9 @@ class Replica:
                 outside[id(thing)] = thing
                 return id(thing)
 
-        Writer(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(self.tracker)
+        (writer := Writer(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)).dump(self.tracker)
+        closures = _closures_over(outside, writer)
+        writer.dump(list(closures.values()))
         weights = {key: each for key, each in outside.items() if type(each) is nn.Parameter and each.numel()}
         originals = self.originals
         if originals is None:
@@ -88,14 +90,63 @@ class Replica:
         def replicate() -> Replica:
             made = outside | {key: _cloned(each) for key, each in cloned.items()}
             made |= {key: nn.Parameter(each.data, each.requires_grad) for key, each in shared.items()}
+            made |= {key: _unbound(outside[key], held) for key, held in closures.items()}
             reader = _Reader(io.BytesIO(stream.getvalue()))
             reader.made = made
-            return Replica(reader.load(), originals, [made[key] for key in shared])
+            tracker = reader.load()
+            for key, held in zip(closures, reader.load(), strict=True):
+                _bind(made[key], held)
+            return Replica(tracker, originals, [made[key] for key in shared])
 
         shared = {key: weight for key, weight in weights.items() if weight.data_ptr() in originals}
         cloned = {k: each for k, each in outside.items() if isinstance(each, _CLONED) and k not in shared}
         replicate()  # some objects fail only when they are read back
         return replicate
+
+
+def _captured(function: Any) -> list[Any]:
+    return [*(cell.cell_contents for cell in function.__closure__ or ()), *(function.__defaults__ or ())]
+
+
+def _closures_over(outside: dict[int, Any], writer: Any) -> dict[int, dict[int, Any]]:
+    """The functions that captured part of the tracker, as a lambda hook does, and those parts by place.
+
+    Left as they are, they would write into the user's tracker while its copy reads stale values.
+    """
+    functions = {
+        key: f
+        for key, f in outside.items()
+        if isinstance(f, types.FunctionType) and "<locals>" in f.__qualname__
+    }
+    copied = writer.memo.copy() if functions else {}
+    parts = {
+        key: {
+            at: each
+            for at, each in enumerate(_captured(function))
+            if id(each) in copied and not isinstance(each, str | bytes | tuple)
+        }
+        for key, function in functions.items()
+    }
+    return {key: held for key, held in parts.items() if held}
+
+
+def _unbound(function: Any, held: dict[int, Any]) -> types.FunctionType:
+    cells = tuple(
+        types.CellType() if at in held else cell for at, cell in enumerate(function.__closure__ or ())
+    )
+    twin = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def _bind(function: Any, held: dict[int, Any]) -> None:
+    cells, defaults = function.__closure__ or (), list(function.__defaults__ or ())
+    for at, part in held.items():
+        if at < len(cells):
+            cells[at].cell_contents = part
+        else:
+            defaults[at - len(cells)] = part
+    function.__defaults__ = tuple(defaults)
 
 
 class _Reader(pickle.Unpickler):

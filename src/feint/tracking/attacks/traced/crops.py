@@ -42,9 +42,11 @@ class Crop:
     """(groups, channels, 3): the weights of red, green and blue."""
     area: Box
     """The part of the frame that it shows."""
+    blur: tuple[int, int]
+    """The rows and columns of pixels that each value averages, if the resizing is antialiased."""
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        values = self.mixing @ _sampled(pixels.to(self.grid), self.grid)
+        values = self.mixing @ _sampled(pixels.to(self.grid), self.grid, self.blur)
         return (values if self.image else values[:, 0].T).reshape(self.shape)
 
 
@@ -70,15 +72,30 @@ def fit(seen: Tensor, frame: Tensor, calibration: Sequence[Tensor]) -> Crop | No
         mean = values.sum(dim=2, keepdim=True) / inside.sum(dim=1).clamp_min(1)[:, None, None]
         return ((values - mean) * inside[:, None]).double()
 
-    ours, theirs = centred(_sampled(frame.to(grid), grid)), centred(_grouped(seen))
-    covariance = ours @ ours.mT
-    # In a grey video nothing tells the channels apart, and the ridge shares the gain among them.
-    ridge = (1e-5 * covariance.amax() + 1e-12) * torch.eye(3, device=grid.device)
-    mixing = torch.linalg.solve(covariance + ridge, ours @ theirs.mT).mT
-    if not (theirs - mixing @ ours).square().sum() <= (1 - MIN_EXPLAINED) * theirs.square().sum():
-        return None
     (left, right), (top, bottom) = (map(float, each[inside].aminmax()) for each in (x, y))
-    return Crop(seen.shape, is_image(seen), grid, mixing.float(), Box(left, top, right - left, bottom - top))
+    theirs, area = centred(_grouped(seen)), Box(left, top, right - left, bottom - top)
+
+    def fitted(blur: tuple[int, int]) -> tuple[float, Crop]:
+        ours = centred(_sampled(frame.to(grid), grid, blur))
+        covariance = ours @ ours.mT
+        # In a grey video nothing tells the channels apart, and the ridge shares the gain among them.
+        ridge = (1e-5 * covariance.amax() + 1e-12) * torch.eye(3, device=grid.device)
+        mixing = torch.linalg.solve(covariance + ridge, ours @ theirs.mT).mT
+        crop = Crop(seen.shape, is_image(seen), grid, mixing.float(), area, blur)
+        return float((theirs - mixing @ ours).square().sum()), crop
+
+    # A sharp fit to an antialiased crop would give most of the pixels that it reads no gradient.
+    blurs = dict.fromkeys([(1, 1), (_spacing(y, inside, seen, -2), _spacing(x, inside, seen, -1))])
+    error, crop = min(map(fitted, blurs), key=lambda each: each[0])
+    return crop if error <= (1 - MIN_EXPLAINED) * theirs.square().sum() else None
+
+
+def _spacing(positions: Tensor, inside: Tensor, seen: Tensor, axis: int) -> int:
+    """The pixels from one value of an image to the next, as the nearest odd number."""
+    if not is_image(seen):
+        return 1
+    steps = positions.where(inside, torch.nan).view(-1, *seen.shape[2:]).diff(dim=axis).abs()
+    return int(steps.nanmedian().nan_to_num(1)) | 1
 
 
 def _grouped(values: Tensor) -> Tensor:
@@ -97,6 +114,8 @@ def _position(shares: Sequence[Tensor], length: int) -> tuple[Tensor, Tensor]:
     return position, agreed & (torch.hypot(sine, cosine) > MIN_AMPLITUDE)
 
 
-def _sampled(pixels: Tensor, grid: Tensor) -> Tensor:
+def _sampled(pixels: Tensor, grid: Tensor, blur: tuple[int, int]) -> Tensor:
     """(groups, 3, places)."""
+    for kernel in {(blur[0], 1), (1, blur[1])} - {(1, 1)}:
+        pixels = F.avg_pool2d(pixels, kernel, 1, (kernel[0] // 2, kernel[1] // 2), count_include_pad=False)
     return F.grid_sample(pixels, grid, align_corners=False)[0].transpose(0, 1)

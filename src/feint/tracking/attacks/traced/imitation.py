@@ -70,12 +70,17 @@ def _progress(values: Tensor, clean: Tensor, decoy: Tensor) -> Tensor:
     moved = (decoy - clean).square().sum()
     spread = (clean - clean.mean() if clean.numel() > 1 else clean).square().sum()
     weight = moved / (moved + DAMPING * spread + 1e-20)
-    if clean.numel() > 4 and 0 <= clean.min() <= clean.max() <= 1:  # more than a box: probabilities saturate
-        values, clean, decoy = map(_logit, (values, clean, decoy))
+    values, clean, decoy = scores_of(clean, values, clean, decoy)
     change = decoy - clean
     # The cube favours the old peak and the new one over the many cells of background.
     emphasis = (change / (change.abs().max() + 1e-20)) ** 3
     return weight * ((values - clean) * emphasis).sum() / ((change * emphasis).sum() + 1e-20)
+
+
+def scores_of(clean: Tensor, *maps: Tensor) -> list[Tensor]:
+    """`maps` as logits if `clean` holds probabilities, which saturate. Four values may be a box."""
+    probabilities = clean.numel() > 4 and 0 <= clean.min() <= clean.max() <= 1
+    return [_logit(each) if probabilities else each for each in maps]
 
 
 def _logit(probabilities: Tensor) -> Tensor:

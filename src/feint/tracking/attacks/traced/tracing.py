@@ -23,6 +23,7 @@ _LAYERS = {F.conv2d, F.linear, F.unfold, F.batch_norm, F.avg_pool2d}
 _EXPORTS = _named("numpy", "__array__", "tolist", "item", "__float__", "__int__")
 _CHOICES = _named("argmax", "argmin", "argsort", "topk", "sort", "eq", "__eq__")
 _MAXIMA = _named("max", "amax")
+_SOFTMAXES = _named("softmax") | {F.softmax}
 _DETACHES = _named("detach", "detach_") | {Tensor.data.__get__}  # type: ignore[attr-defined]
 _CLAMPS = _named("clamp", "clip", "clamp_", "clip_")
 _BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
@@ -122,6 +123,8 @@ class Trace(TorchFunctionMode):
         if func in _CLAMPS and tensor.grad_fn.name().startswith("Sigmoid"):  # it flattens unlikely cells
             return func(tensor.detach().clone(), *rest, **kwargs) + (tensor - tensor.detach())
         reduces = func in _MAXIMA and not any(_tensors(rest))
+        if func in _SOFTMAXES:  # over a whole map it chooses a place; in attention, it has many rows
+            reduces = tensor.numel() == max(tensor.shape, default=1)
         if func in _EXPORTS or func in _CHOICES or reduces:
             key = len(self.outputs), tensor.shape
             self.outputs[key], self.used = tensor.clone().float(), list(self.inputs)
