@@ -65,6 +65,12 @@ def _users_model(spec: ModelSpec) -> Any:
         if plugins.is_onnx(model):
             return Path(model)
         if not plugins.REFERENCE.fullmatch(str(model)):
+            if Path(model).is_file():
+                raise InputError(
+                    f"{model} cannot be a MODEL, since loading it could run code. Give file.py:function, "
+                    "which builds the model or returns torch.jit.load(...) or torch.export.load(...), "
+                    "and a checkpoint as --weights"
+                )
             error = unknown("model", str(model), [name for task in all_tasks() for name in task.models])
             hint = "" if ":" in str(model) or "did you mean" in str(error) else f"; or is it timm:{model}?"
             raise InputError(f"{error}{hint}")

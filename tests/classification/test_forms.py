@@ -154,3 +154,21 @@ def test_a_result_names_the_weights_that_were_taken(tmp_path):
     data = IMAGES, network()(IMAGES).argmax(1)
     (result,) = feint.evaluate(f"{__name__}:network", data, "none", weights=tmp_path / "a.pth").results
     assert result.metrics["clean_accuracy"].value == 1 and "'model_ema' of a.pth" in str(result.warnings)
+
+
+def test_a_lone_value_before_the_scores_is_not_taken_for_them():
+    model = Around(network(2), lambda net, images: (net(images).sum(dim=1), net(images)))
+    labels = network(2)(IMAGES).argmax(dim=1)
+    with pytest.raises(feint.InputError, match="unclear which"):
+        figures(model, labels)
+    assert figures(model, labels, options={"output": "1"}) == figures(network(2), labels)
+
+
+def test_a_moving_average_without_names_is_mentioned(tmp_path):
+    shadow = {"shadow_params": list(network(seed=1).parameters())}
+    assert "moving average" in loaded(tmp_path, {"model": under(""), "ema": shadow})
+
+
+def test_a_model_frozen_in_half_precision_is_refused():
+    with pytest.raises(feint.InputError, match="half-precision"):
+        figures(torch.jit.freeze(torch.jit.script(network().half())), torch.zeros(7, dtype=torch.long))

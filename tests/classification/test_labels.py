@@ -81,6 +81,8 @@ def flat(tmp_path):
         "#b.png,1\n".join(["a.png,0\n#gone.png,4\n", "c.png,11"]),
         'file,note,label\na.png,"two\nlines",0\n#b.png,,1\nc.png,,11',
         "file,x,y,class\na.png,5,5,0\n#b.png,5,5,1\nc.png,5,5,11",
+        "file,pred_label,ground_truth\na.png,3,0\n#b.png,3,1\nc.png,3,11",
+        "file,predicted_class,digit\na.png,3,0\n#b.png,3,1\nc.png,3,11",
         "file,y\na.png,0\n#b.png,1\nc.png,11",
         "id,URL,label\na,https://example.org/1.jpg,0\n#b,https://example.org/2.jpg,1\nc,,11",
         "ImageId,URL,x1,y1,TrueLabel,TargetClass\na,,0,0,1,5\n#b,,0,0,2,5\nc,,0,0,12,5",
@@ -343,3 +345,21 @@ def test_an_image_that_would_exhaust_memory_is_refused(tmp_path, size, options):
     Image.new("1", size).save(tmp_path / "1.png")
     with pytest.raises(feint.InputError, match=r"1\.png.*over the limit"):
         feint.evaluate(Reader(2), tmp_path, "none", **options)
+
+
+def test_an_example_with_a_photo_and_its_prepared_pixels_is_refused():
+    with pytest.raises(feint.InputError, match="both 'image' and 'pixel_values'"):
+        labels([{"image": photo(0), "pixel_values": torch.zeros(3, 8, 8), "label": 0}], 3)
+
+
+def test_a_split_whose_labels_are_hidden_yields_to_one_that_has_them():
+    class Split(list):
+        features = {"image": None, "label": SimpleNamespace(names=["0", "1", "2"])}  # noqa: RUF012
+
+        def unique(self, column):
+            return sorted({row[column] for row in self})
+
+    def split(*given):
+        return Split({"image": photo(abs(label)), "label": label} for label in given)
+
+    assert labels({"test": split(-1, -1, -1), "validation": split(2, 1)}, 3) == [2, 1]

@@ -58,3 +58,9 @@ def test_every_task_can_be_checked(task, tmp_path):
 def test_an_evaluation_starts_with_the_gist(cli, model, photos):
     first = cli("eval", model, photos, "--attack", "none", "--out", "run").splitlines()[0]
     assert "24 images" in first and "8 x 8" in first and "Normalisation: none" in first
+
+
+def test_it_refuses_what_the_run_would(tmp_path):
+    toy = TOYS["flow"]
+    with pytest.raises(feint.InputError, match="needs label maps"):
+        feint.check(toy.model(lambda pixels: pixels), toy.data(tmp_path, True), "auto:target=vehicle")

@@ -59,10 +59,13 @@ class Classification(Task):
         if model.preprocessing and model.preprocessing.size != (height, width):
             facts["Input"] += ", which the model enlarges to {} x {}".format(*model.preprocessing.size)
         facts["Normalisation"] = "none added; the model is given [0, 1]"
+        if getattr(model.network, "takes_bytes", False):
+            facts["Normalisation"] = "none added; the model is given bytes"
         if model.mean is not None and model.std is not None:
             mean, std = (", ".join(f"{v:.3g}" for v in each.flatten()) for each in (model.mean, model.std))
             facts["Normalisation"] = f"mean {mean}; deviation {std}" + "; then BGR" * model.bgr
-        return facts | {"Classes": f"{data.outputs:,}"}
+        column = f", labelled by '{data.images.column}'" if data.images.column else ""
+        return facts | {"Classes": f"{data.outputs:,}{column}"}
 
     def label_and_answer(self, data: Examples, record: Record) -> tuple[str, str]:
         label, answer = (data.class_name(record[key]) for key in ("label", "clean_answer"))

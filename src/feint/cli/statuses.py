@@ -42,6 +42,8 @@ def exit_statuses() -> Iterator[None]:
         message, status = str(error), BAD_INPUT
         _show(_users_frames(error.__cause__))
     except (Exception, SystemExit) as error:  # users' code may call sys.exit, and 0 would read as a pass
+        if isinstance(error.__context__, BrokenPipeError):  # rich exits when its reader has gone
+            raise
         frames = _users_frames(error)
         if isinstance(error, OSError | sqlite3.DatabaseError) and not frames:
             message, status = f"{error}; once that is mended, the same command resumes", BAD_INPUT

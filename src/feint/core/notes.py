@@ -7,7 +7,7 @@ _NOTES = "_feint_notes"
 
 def add_note(module: nn.Module, text: str) -> None:
     """The note stays with the module, whatever copies or wraps it."""
-    vars(module)[_NOTES] = (*vars(module).get(_NOTES, ()), text)
+    vars(module)[_NOTES] = tuple(dict.fromkeys((*vars(module).get(_NOTES, ()), text)))
 
 
 def notes_of(model: nn.Module) -> list[str]:

@@ -246,6 +246,9 @@ class Task(ABC):
             )
         return [attack.restricted(threat.searched()) for threat in asked]
 
+    def require(self, attack: Any, threat: Threat, model: Any, data: Any) -> None:  # noqa: B027
+        """Refuse, before any work is done, an attack that cannot run on this model and data."""
+
     def shard_size(self, data: Any, device: torch.device) -> int:
         return 1
 

@@ -22,7 +22,6 @@ from feint.flow.attacks.objectives import EndPointError
 from feint.flow.attacks.problem import FlowProblem, LeftOut, PairFlows, estimate, on_pair
 from feint.flow.charts.pictures import strip
 from feint.flow.data.pairs import Pair
-from feint.flow.data.regions import check_available
 from feint.flow.fields import length
 from feint.flow.metrics.detectors import detector_scores
 from feint.flow.metrics.measures import accuracy, collision_errors
@@ -61,8 +60,6 @@ class PairEvaluation(ShardEvaluation):
         self.flows = PairFlows(shard.engine, self.pair, shard.dice, shard.aside)
 
     def attack(self, attack: FlowAttack, threat: Threat, *, keep_inputs: bool) -> Outcome:
-        for name in (attack.target, attack.perturb):
-            check_available(name, self.shard.data)
         try:
             problem = attack.problem(self.flows, threat).but(tick=self.shard.tick)
             run = partial(attempt, attack)

@@ -16,10 +16,13 @@ from feint.core.io.splits import split_folders
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
 from feint.core.task import Defence, Finished, Record, Task
+from feint.core.threats import Threat
 from feint.flow.attacks import ATTACKS
+from feint.flow.attacks.base import FlowAttack
 from feint.flow.charts.figures import figures
 from feint.flow.data.layouts import recognise
 from feint.flow.data.pairs import Pairs, open_pairs
+from feint.flow.data.regions import check_available
 from feint.flow.evaluation import PairEvaluation, sample_of
 from feint.flow.metrics import records as scoring
 from feint.flow.models import MODELS, FlowModel, is_flow_model, load
@@ -73,6 +76,10 @@ class FlowTask(Task):
         if "clean_epe" not in record:
             return "none", "a finite flow"
         return f"a mean motion of {record['true_motion']:.2f} px", f"off by {record['clean_epe']:.2f} px"
+
+    def require(self, attack: FlowAttack, threat: Threat, model: FlowModel, data: Pairs) -> None:
+        for name in (attack.target, attack.perturb):
+            check_available(name, data)
 
     def excerpt(self, model: FlowModel, data: Pairs) -> tuple[Pairs, float]:
         if model.size:  # a crop would be enlarged, and cost as much

@@ -57,7 +57,9 @@ def _span(seconds: tuple[float, float] | None) -> str:
 def understood(worker: Worker, job: Job) -> dict[str, str]:
     """How a job's model and data were read. No model runs."""
     task, data = worker.task, worker.data(job.victim.model, job.data)
-    count = f"{len(data.ids):,} {task.unit}" + (f" of the {data.split} split" if data.split else "")
+    count = f"{len(data.ids):,} {task.unit[: -1 if len(data.ids) == 1 else None]}" + (
+        f" of the {data.split} split" if data.split else ""
+    )
     if job.spec.count < len(data.ids):
         count += f", {job.spec.count:,} of them used"
     return {

@@ -46,6 +46,7 @@ def assign_examples(worker: Worker, jobs: Sequence[Job]) -> list[list[int]]:
     for job in jobs:
         positions, notes = sample(job.source.model, job.victim.model, job.data, job.limit)
         data = worker.data(job.victim.model, job.data)
+        worker.task.require(job.attack, job.threat, worker.defended(job.victim), data)
         job.spec.count, job.spec.labelled, job.spec.notes = (
             len(positions),
             data.labelled,

@@ -11,6 +11,7 @@ _OTHERS = (
     ("class", "classname", "classid", "cls", "wnid", "synset", "predictionstring"),
     ("target", "targets"),
     ("category",),
+    ("groundtruth", "truth", "gt", "actual"),
     ("y",),
 )
 _IMAGES = ("image", "images", "img", "pixel_values", "x")
@@ -29,7 +30,13 @@ def label_titles(titles: Iterable[str]) -> list[str]:
         firsts = (next((spelt[name] for name in group if name in spelt), None) for group in groups)
         if found := list(filter(None, firsts)):
             return found
-    return [title for name, title in reversed(spelt.items()) if re.search("label|class|target", name)]
+    alike = [title for name, title in reversed(spelt.items()) if re.search("label|class|target", name)]
+    return [title for title in alike if not is_answer(title)]
+
+
+def is_answer(title: str) -> bool:
+    """Whether a column holds what some model said, and so cannot be the truth."""
+    return bool(re.search("pred|guess|output|score|conf|prob|pseudo|top[0-9]", squeezed(title)))
 
 
 def label_title(titles: Iterable[str], stated: str | None, where: object) -> str | None:
@@ -48,6 +55,10 @@ def image_and_label(keys: Iterable[str], stated: str | None, where: object) -> t
     spelt = {key.lower(): key for key in keys}
     if (image := next((spelt[name] for name in _IMAGES if name in spelt), None)) is None:
         raise InputError(f"{where} needs the entries 'images' and 'labels' (or 'image'), but has {keys[:8]}")
+    if image.lower() != "pixel_values" and "pixel_values" in spelt:
+        raise InputError(
+            f"{where} has both '{image}' and 'pixel_values'; keep one: the photo, or pixel_values in [0, 1]"
+        )
     return image, label_title([key for key in keys if key != image], stated, where)
 
 

@@ -20,7 +20,8 @@ from feint.core.randomness import seeded
 class _Records(Images):
     """Examples or batches that are an image, a tuple that starts with image and label, or a mapping."""
 
-    column: str | None
+    hidden = False
+    """Whether the labels are -1, as in most test splits on Hugging Face."""
 
     def _unpack(self, item: Any) -> tuple[Any, Any]:
         if isinstance(item, Mapping):
@@ -35,9 +36,12 @@ class _Records(Images):
     def _example(self, item: Any) -> Item:
         image, label = self._unpack(item)
         if not isinstance(image, Image.Image | Tensor | np.ndarray):
-            raise InputError(f"an image must be a PIL image, tensor or array, not {type(image).__name__}")
+            raise InputError(
+                f"an image must be a PIL image, tensor or array, not {type(image).__name__}; for a Hugging "
+                "Face data set, decode its images and use the default, torch or numpy format"
+            )
         image = as_rgb(image) if isinstance(image, Image.Image) else as_batch(image[None])[0]
-        if label is None:
+        if label is None or self.hidden:
             return image, UNLABELLED
         return image, int(
             checked_labels(label[None] if isinstance(label, Tensor | np.ndarray) else [label], 1)
@@ -50,6 +54,13 @@ class Indexed(_Records):
     def __init__(self, dataset: Any, column: str | None = None) -> None:
         self.dataset, self.column = dataset, column
         self.ids = [str(position) for position in range(len(dataset))]
+        features = getattr(dataset, "features", None)
+        if isinstance(features, Mapping) and (title := label_title(features, column, "the data")):
+            self.hidden = (
+                hasattr(dataset, "unique")
+                and hasattr(features[title], "names")
+                and dataset.unique(title) == [UNLABELLED]
+            )
 
     def read(self, positions: Sequence[int]) -> list[Item]:
         items = []

@@ -21,6 +21,7 @@ from feint.core.engine.devices import device_of, frozen_eval
 from feint.core.errors import InputError
 from feint.core.io.files import digest, entries, replacing, safe_name
 from feint.core.io.images import MAX_PIXELS, image_files, open_image, write_png
+from feint.core.notes import notes_of
 from feint.core.randomness import seeded
 from feint.core.task import Data
 
@@ -65,9 +66,19 @@ class Examples(Data):
                     raise RuntimeError(f"it returns scores shaped {tuple(scores.shape)} for one image")
                 return channels, pixels.shape, scores.shape[1]
             except (RuntimeError, AssertionError, TypeError) as error:
+                if re.search("Half|BFloat16", str(error)):
+                    raise InputError(
+                        "the model holds half-precision constants that cannot be converted, as a frozen "
+                        "TorchScript model does; give it unfrozen, or freeze it in float32"
+                    ) from error
                 if not errors and not _ABOUT_INPUT.search(str(error)):
                     raise
                 errors.append(f"the model fails on an image shaped {tuple(pixels.shape)}: {error}")
+        if isinstance(image, Tensor) and self.model.channels not in (None, len(image)):
+            raise InputError(
+                f"{errors[0]}; the model takes {self.model.channels} channels and the data has {len(image)}, "
+                "so convert the data, or do that inside the model"
+            )
         on_cpu = device_of(self.model).type == "cpu"
         elsewhere = "" if on_cpu else ", and if it only runs on the CPU, --device cpu"
         raise InputError(f"{errors[0]}; if it needs another input size, give --size{elsewhere}")
@@ -121,6 +132,7 @@ class Examples(Data):
             raise InputError(
                 f"label {label} is beyond the model's {self.outputs} classes (0 to {self.outputs - 1}); "
                 f"check that the labels start at 0 and belong to this model{hint}"
+                + "".join(f". {note[:-1]}" for note in notes_of(self.model) if "output=" in note)
             )
 
     def _attacked_pixels(self, position: int, size: tuple[int, int]) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from feint.classification.data.columns import label_title, label_titles, squeezed
+from feint.classification.data.columns import is_answer, label_title, label_titles, squeezed
 from feint.classification.data.labels import WORDNET_ID, class_number
 from feint.classification.data.sources import Photos, Request
 from feint.core.errors import InputError
@@ -70,7 +70,8 @@ def open_listed(table: Path, root: Path, request: Request) -> Photos:
     file_column = _file_column(samples, files.find, label_column)
     split_column = next((at for at, title in enumerate(header) if squeezed(title) in _SPLIT_TITLES), None)
     if label_column is None:
-        label_column = _untitled_label_column(table, samples[0], {file_column, split_column})
+        answers = [at for at, title in enumerate(header) if is_answer(title)]
+        label_column = _untitled_label_column(table, samples[0], {file_column, split_column, *answers})
     width = max(len(header), *map(len, samples))
     rows = [(number, cells + [""] * (width - len(cells))) for number, cells in rows]
     split, parts = None, set[str]()
@@ -89,7 +90,7 @@ def open_listed(table: Path, root: Path, request: Request) -> Photos:
     if (twice := Counter(names).most_common(1)[0])[1] > 1:
         raise InputError(f"{table} lists '{twice[0]}' {twice[1]} times; keep one row for each image")
     photos = Photos(root, names, _spelt_alike(table, labels), "csv")
-    photos.split = split
+    photos.split, photos.column = split, titled
     if split and (odd := sorted(part for part in parts - {split} if not is_split(part))):
         photos.notes = [f"Only the {split} rows of {table.name} were read, not those of {odd[:5]}."]
     photos.counts_from_1 = titled in ("TrueLabel", "TargetClass") and "ImageId" in header  # NIPS 2017's

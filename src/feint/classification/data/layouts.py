@@ -32,7 +32,9 @@ def open_images(spec: DataSpec, training: bool = False) -> Images:
         spec.refuse("labels", because=_HAS_LABELS)
         where, images = "the data", _open_object(spec.path, request)
     if not images.ids:
-        raise InputError(f"there are no images in {where}")
+        saved = Path(where, "state.json").exists() or Path(where, "dataset_dict.json").exists()
+        advice = "; open it with datasets.load_from_disk and give that to feint.evaluate" * saved
+        raise InputError(f"there are no images in {where}{advice}")
     if images.split is None:
         require_whole(spec.split, where)
     if images.layout in ("folder", "folders", "mnist") or (isinstance(images, Arrays) and not images.keyed):
@@ -97,7 +99,7 @@ def _open_path(path: Path, spec: DataSpec, request: Request) -> Images:
         (splits[name].name, _open_split(splits[name], spec.labels, request))
         for name in request.splits(splits, path)
     )
-    if not spec.split and len(splits) == 1 and (others := _other_folders(path)):
+    if len(splits) == 1 and (others := _other_folders(path)):
         note = f"Only {images.split} was read; if it is a class like {others[0].name}, give --split none."
         images.notes = [*images.notes, note]
     return images

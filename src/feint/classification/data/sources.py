@@ -56,6 +56,8 @@ class Images(ABC):
     """Every example's, if they are known without reading the images."""
     counts_from_1: bool = False
     split: str | None = None
+    column: str | None = None
+    """The title under which the labels were found."""
     layout: str = "tensors"
     notes: Sequence[str] = ()
 

@@ -61,7 +61,11 @@ class Classifier(nn.Module):
         return images.flip(1) if self.bgr else images
 
     def _scores(self, images: Tensor) -> Tensor:
-        return self.outputs.scores(self.network(self.network_input(images)), images)
+        output = self.network(self.network_input(images))
+        scores = self.outputs.scores(output, images)
+        if isinstance(output, tuple | list) and (doubt := self.outputs.doubt(output)):
+            add_note(self, doubt)
+        return scores
 
     @property
     def copies_inputs(self) -> bool:

@@ -28,7 +28,7 @@ class Outputs:
 
     def scores(self, output: Any, images: Tensor) -> Tensor:
         """Float32 or wider, shaped (batch, outputs)."""
-        scores, count = torch.as_tensor(self._chosen(output), device=images.device), len(images)
+        scores, count = torch.as_tensor(self._chosen(output, len(images)), device=images.device), len(images)
         if count == 1 and scores.ndim < 2:  # squeezed
             scores = scores.reshape(1, -1)
         if scores.shape[:1] != (count,) or not _is_flat(scores) or not scores.numel():
@@ -41,7 +41,7 @@ class Outputs:
             raise InputError("the model returns one whole number for each image; return its scores instead")
         return scores.float() if scores.dtype in (torch.float16, torch.bfloat16) else scores
 
-    def _chosen(self, output: Any) -> Any:
+    def _chosen(self, output: Any, count: int) -> Any:
         named = _by_name(output)
         if self.key is not None:
             by_position = {str(place): value for place, value in enumerate(named.values())}
@@ -55,14 +55,25 @@ class Outputs:
         arrays = {key: torch.as_tensor(value) for key, value in named.items() if hasattr(value, "shape")}
         found = {key: value for key, value in arrays.items() if value.is_floating_point() and _is_flat(value)}
         sizes = [value.numel() for value in found.values()]
+        # One value for each image, beside more, may be a loss or a confidence.
+        leads = bool(sizes) and sizes[0] == min(sizes) and (sizes[0] > count or sizes[0] == max(sizes))
         # By convention a tuple starts with its scores, but one that starts wider may start with features.
-        if len(found) == 1 or (found and isinstance(output, tuple | list) and sizes[0] == min(sizes)):
+        if len(found) == 1 or (leads and isinstance(output, tuple | list)):
             return next(iter(found.values()))
         shapes = ", ".join(f"{key} {tuple(value.shape)}" for key, value in arrays.items()) or "no tensor"
         raise InputError(
             f"it is unclear which of the model's outputs holds the logits: {shapes}; "
             f"name it, as in --model-option output={next(iter(found or named))}"
         )
+
+    def doubt(self, output: Any) -> str | None:
+        """A note, if the scores were taken by their place beside a wider output."""
+        sizes = [
+            part.numel() for part in _by_name(output).values() if isinstance(part, Tensor) and _is_flat(part)
+        ]
+        if self.key is None and "logits" not in _by_name(output) and sizes and sizes[0] < max(sizes):
+            return "The model's first output was taken as its scores; --model-option output=1 takes another."
+        return None
 
     def settled(self, run: Callable[[Tensor], Tensor], images: Tensor) -> "Outputs":
         """Find out what a single score is: no input, however extreme, takes a probability out of [0, 1]."""

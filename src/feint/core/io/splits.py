@@ -38,7 +38,10 @@ def choose(splits: Iterable[str], stated: str | None, usual: Sequence[str], wher
         raise InputError(f"{where} has no '{usual[0]}' split, only one part; leave out --split")
     if stated:
         raise InputError(f"{where}: {unknown('split', stated, named)}")
-    raise InputError(f"{where} has no '{usual[0]}' split, only {', '.join(named)}; choose with --split")
+    raise InputError(
+        f"{where} has no '{usual[0]}' split, only {', '.join(named)}; choose with --split, or give "
+        "--split none to read all of it as one part"
+    )
 
 
 def require_whole(stated: str | None, where: object) -> None:

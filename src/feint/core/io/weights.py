@@ -111,7 +111,19 @@ def read_weights(path: Path | str) -> Weights:
         weights.note = (
             f"The weights are {_listed([taken]) if taken else 'the top level'} of {path.name}.{rest}"
         )
+    if not key and _has_shadow(content):
+        weights.note = (
+            f"{weights.note or ''} {path.name} also holds a moving average as a list without names, which "
+            "was not used; to score that, copy it into the model and save its state dict."
+        ).strip()
     return weights
+
+
+def _has_shadow(content: Any) -> bool:
+    """torch-ema and diffusers save the average as `shadow_params`."""
+    return isinstance(content, Mapping) and (
+        "shadow_params" in content or any(map(_has_shadow, content.values()))
+    )
 
 
 def _state_dicts(content: Any, prefix: str = "") -> dict[str, dict[str, Tensor]]:

@@ -28,6 +28,11 @@ ToBox = Callable[[Sequence[float]], Box]
 
 def declared_form(header: str, where: str, *, remark: bool = False) -> ToBox | None:
     """How to read four numbers under this line, if it is a header. A `remark` may be about anything."""
+    if short := re.search(r"(?<![a-z])(xyxy|ltrb|tlbr|cxcywh)(?![a-z])", header.lower()):
+        if short[1] == "tlbr":  # trackers use it for left, top, right, bottom, and others as it is spelt
+            raise InputError(f"{where}: 'tlbr' may start with x or with y; name the four columns")
+        header = "cx,cy,w,h" if short[1] == "cxcywh" else "x1,y1,x2,y2"
+    header = re.split(r"[:=]", header)[-1].strip()  # as in "format: x1, y1, x2, y2"
     cells = re.split(r"\s*[,;\t]\s*", header)
     titles = [
         re.sub(r"[\W_]|^b?box|px$|pixels$", "", each.lower())
