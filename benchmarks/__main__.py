@@ -13,6 +13,7 @@ MODULES = (
     "classification",
     "auto",
     "auto_zoo",
+    "certify",
     "survey",
     "tracking",
     "tracking_unmodified",

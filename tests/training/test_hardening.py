@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import feint
 from feint.classification.attacks.standard import Pgd
 from feint.classification.data.augmentation import augment
-from feint.classification.training import ClassifierTraining, FastFgsm, QuickPgd
+from feint.classification.training.adversarial import ClassifierTraining, FastFgsm, QuickPgd
 from feint.core.errors import InputError
 from feint.core.figures import FIGURES
 from feint.core.randomness import Dice

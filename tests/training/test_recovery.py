@@ -12,7 +12,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from feint.classification.training import ClassifierTraining
+from feint.classification.training.adversarial import ClassifierTraining
 from feint.core.errors import InputError
 from feint.training import read_manifest, trainer
 from tests.training.toys import built, convnet, linear, run, save_two_cues, two_cues

@@ -1,6 +1,7 @@
 """A shard of images under attack, as records."""
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from feint.classification.attacks import ClassifierAttack
 from feint.classification.attacks.batch import Attacked, ImageBatch
+from feint.classification.certifiers import ClassifierCertifier
 from feint.classification.data.examples import Examples
 from feint.core.batches import l2_norm, max_abs
 from feint.core.errors import InputError
@@ -19,6 +21,7 @@ from feint.core.task import Outcome, Record, Shard, ShardEvaluation
 from feint.core.threats import Threat
 
 STRIPS = 4
+_CLEAN_FIELDS = ("example", "classes", "label", "clean_answer", "clean")
 
 
 @dataclass
@@ -71,6 +74,22 @@ class ImageEvaluation(ShardEvaluation):
         outcome = self._outcome(groups, attacked=attack.name != "none")
         outcome.inputs = _Crafted(groups, (id(attack), type(threat)), threat)
         return outcome
+
+    def prove(self, certifier: ClassifierCertifier, threat: Threat, broken: Container[str]) -> Outcome:
+        records, notes = {}, []
+        for rows, batch in self.batches:
+            right = _share(batch.answers, batch.labels) > 0.5
+            open_ = right & torch.tensor([self.ids[row] not in broken for row in rows])
+            proofs = certifier.prove(batch.problem(threat), open_.to(self.shard.device))
+            judged = self._records(
+                _SizeGroup(rows, batch, batch.settled(proofs.found, threat)), attacked=True
+            )
+            for row, record, details in zip(rows, judged, proofs.details, strict=True):
+                if record["state"] != "broken":  # nothing was attacked, so nothing is said to stand
+                    record = {name: value for name, value in record.items() if name in _CLEAN_FIELDS}
+                records[row] = record | details
+            notes += proofs.notes
+        return Outcome([records[row] for row in range(len(records))], warnings=notes)
 
     def receive(self, outcome: Outcome) -> Outcome:
         groups = []

@@ -1,5 +1,6 @@
 """A classifier's measures. A record's `clean` and `robust` are the share of passes answered rightly."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +14,11 @@ METRICS = {
         label="Robust accuracy", better="higher", unit="percent", clean="clean_accuracy"
     ),
     "clean_accuracy": Metric(label="Clean accuracy", better="higher", unit="percent"),
+    "certified_accuracy": Metric(
+        label="Certified accuracy", better="higher", unit="percent", clean="clean_accuracy"
+    ),
+    "undecided": Metric(label="Undecided", better="lower", unit="count"),
+    "broken": Metric(label="Broken", better="lower", unit="count"),
     "success_rate": Metric(label="Attack success", better="lower", unit="percent"),
     "transfer_rate": Metric(label="Transfer rate", better="lower", unit="percent"),
     "transfer_rate_all": Metric(label="Transfer rate, own errors included", better="lower", unit="percent"),
@@ -25,6 +31,10 @@ METRICS = {
 
 def summarise(records: Sequence[Record]) -> dict[str, Estimate]:
     clean = {"clean_accuracy": rate(sum(record["clean"] for record in records), len(records))}
+    if "proved" in records[0]:
+        proved, states = sum(record["proved"] for record in records), Counter(r.get("state") for r in records)
+        counts = {name: Estimate(value=states[name], n=len(records)) for name in ("undecided", "broken")}
+        return {"certified_accuracy": rate(proved, len(records))} | clean | counts
     if "robust" not in records[0]:
         return clean
     metrics = {"robust_accuracy": rate(sum(record["robust"] for record in records), len(records))} | clean

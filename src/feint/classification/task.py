@@ -8,7 +8,9 @@ from torch import nn
 
 from feint.classification import metrics
 from feint.classification.attacks import ATTACKS
+from feint.classification.attacks.base import ClassificationProblem
 from feint.classification.attacks.batch import sample_of
+from feint.classification.certifiers import CERTIFIERS, ClassifierCertifier
 from feint.classification.charts import figures
 from feint.classification.data.examples import Examples
 from feint.classification.data.layouts import open_images
@@ -17,11 +19,13 @@ from feint.classification.models.classifier import Classifier
 from feint.classification.models.loading import MODELS, load_classifier
 from feint.core.engine import Engine
 from feint.core.engine.admission import FLAT_EXAMPLES, Sample
+from feint.core.engine.devices import device_of
 from feint.core.figures import Figure
-from feint.core.randomness import seeded
+from feint.core.randomness import Dice, seeded
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
 from feint.core.task import Defence, Finished, Record, Task
+from feint.core.threats import Threat
 
 SHARD_VALUES = {"cpu": 5_000_000, "cuda": 80_000_000}  # 33 and 531 photos of 224 x 224
 SHARD_LIMIT = {"cpu": 500, "cuda": 4000}
@@ -31,6 +35,7 @@ class Classification(Task):
     name, unit = "classification", "images"
     models = MODELS
     attacks = ATTACKS
+    certifiers = CERTIFIERS
     metrics = metrics.METRICS
     default_eps = {"linf": 4 / 255, "l2": 0.5}  # noqa: RUF012
     nested_budgets = True
@@ -75,6 +80,19 @@ class Classification(Task):
         defended = copy.copy(model)
         defended.defence = defence
         return defended
+
+    def require(self, attack: object, threat: Threat, model: Classifier, data: Examples) -> None:
+        if isinstance(attack, ClassifierCertifier):
+            with seeded("admission"):
+                sample = self.sample(model, data, device_of(model))
+                (engine := Engine(model, "fp32", 1)).admit(sample)
+                dice = Dice.of(0, range(len(sample.inputs)))
+                attack.require(ClassificationProblem(engine, sample.inputs, threat, dice, dice.seeds * 0))
+
+    def unattacked(self, record: Record) -> Record:
+        return {name: value for name, value in record.items() if name != "unknown"} | {
+            "robust": record["clean"]
+        }
 
     def shard_size(self, data: Examples, device: torch.device) -> int:
         kind = "cuda" if device.type == "cuda" else "cpu"

@@ -16,6 +16,8 @@ from feint.core.text import printable
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
+_KINDS = ["models", "attacks", "defences", "proofs"]
+
 
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -91,6 +93,11 @@ _subject = _options(
     ),
 )
 _threat = _options(
+    click.option(
+        "--certify",
+        metavar="METHOD[:KEY=VALUE,...]",
+        help="Prove a classifier robust too: auto, ibp, crown or smoothing:sigma=X.",
+    ),
     click.option(
         "--attack",
         multiple=True,
@@ -245,12 +252,10 @@ def report(runs: tuple[Path, ...], out: Path | None) -> None:
 
 
 @main.command("list")
-@click.argument(
-    "kind", required=False, type=click.Choice(["models", "attacks", "defences"], case_sensitive=False)
-)
+@click.argument("kind", required=False, type=click.Choice(_KINDS, case_sensitive=False))
 def list_parts(kind: str | None) -> None:
     """Show names, options and defaults."""
     from feint.cli.printing import print_parts
 
-    for each in [kind] if kind else ["models", "attacks", "defences"]:
+    for each in [kind] if kind else _KINDS:
         print_parts(each)

@@ -52,11 +52,11 @@ def print_parts(kind: str) -> None:
     for task in tasks.all_tasks():
         if kind == "models":
             header, rows = ["Name", "What it is"], [list(item) for item in task.models.items()]
-        elif kind == "attacks":
+        elif kind in ("attacks", "proofs"):
+            if (parts := task.attacks if kind == "attacks" else task.certifiers) is None:
+                continue
             header = ["Name", "What it does", "Norms", "Options"]
-            rows = [
-                [part.name, part.summary(), ", ".join(part.norms), _defaults(part)] for part in task.attacks
-            ]
+            rows = [[part.name, part.summary(), ", ".join(part.norms), _defaults(part)] for part in parts]
         else:
             header = ["Name", "What it does", "Options"]
             rows = [[part.name, part.summary(), _defaults(part)] for part in tasks.defences_of(task)]

@@ -18,9 +18,11 @@ REPORT_FILE = "report.html"
 Access = Literal["gradients", "surrogate gradients", "scores", "boxes", "transfer", "none"]
 """What an attack uses of the model, from the most to the least."""
 BLACK_BOX = ("scores", "boxes")
-Role = Literal["direct", "transfer", "source", "unaware", "undefended"]
+PROVED = ("certified_accuracy", "undecided", "broken")
+"""The metrics that only a proof has."""
+Role = Literal["direct", "transfer", "source", "unaware", "undefended", "proof"]
 """``source``: the examples made for transfer, on the model that they were made on. ``unaware``: made without
-knowing of the defence. ``undefended``: the defence's baseline."""
+knowing of the defence. ``undefended``: the defence's baseline. ``proof``: a method of ``--certify``."""
 
 
 def least_access(used: Iterable[Access | None], *, most: bool = False) -> Access | None:
@@ -130,6 +132,8 @@ class Summary(BaseModel):
     """The headline of each model, data set, defence, budget and goal that was attacked."""
     context: list[Result] = []
     """The ``unaware`` and ``undefended`` results that put a defence in perspective."""
+    proofs: list[Result] = []
+    """For each model, data set and budget, what was proved, beside the worst case if there is one."""
     comparisons: list[Comparison] = []
     gates: list[str] = []
     doubts: list[str] = []

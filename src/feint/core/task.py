@@ -1,7 +1,7 @@
 """What a kind of model supplies so that runs, transfer, resuming and reports are written once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +15,7 @@ from feint.core.engine import Engine
 from feint.core.engine.admission import Sample
 from feint.core.errors import InputError
 from feint.core.figures import Figure, Strip
+from feint.core.keys import PartKey
 from feint.core.parts import Part, Registry
 from feint.core.randomness import Dice
 from feint.core.specs import DataSpec, ModelSpec
@@ -35,6 +36,8 @@ class Defence(Part):
     """A change to every input before the model sees it. Subclasses write `transform`."""
 
     differentiable: ClassVar[bool] = False
+    votes: ClassVar[bool] = False
+    """Whether the defended model answers by a vote over draws, where a random one is scored by their mean."""
 
     def transform(self, images: Tensor) -> Tensor:
         """(B, C, H, W) in [0, 1], to the same shape and range. May draw from torch's global generator."""
@@ -50,6 +53,27 @@ class Defence(Part):
                 return self.transform(images)
             smooth = self.stand_in(images)
             return self.transform(images.detach()) + (smooth - smooth.detach())
+
+
+class Certifier(Attack):
+    """A method of proof. It is planned, stored and costed as an attack is, and runs after the attacks."""
+
+    access = "none"
+    shard_size: ClassVar[int | None] = None
+    """Set where one example can take minutes, so that the work is stored often and spreads over workers."""
+
+    @property
+    def defence(self) -> Defence | None:
+        """What the model must be put behind, for the proof and the attacks alike."""
+        return None
+
+    @property
+    def key(self) -> PartKey:
+        return super().key.model_copy(update={"name": f"certify {self.name}"})
+
+    @property
+    def label(self) -> str:
+        return f"certify {super().label}"
 
 
 class Data(ABC):
@@ -140,6 +164,10 @@ class ShardEvaluation(ABC):
         ``Inconclusive`` may be raised. `keep_inputs` says that `receive` or `save` will follow.
         """
 
+    def prove(self, certifier: Any, threat: Threat, broken: Container[str]) -> Outcome:
+        """For a task with `certifiers`. Each record has `proved`. The `broken` ids need no effort."""
+        raise NotImplementedError
+
     @abstractmethod
     def receive(self, outcome: Outcome) -> Outcome:
         """Judge this model on inputs that were attacked on another one."""
@@ -166,6 +194,7 @@ class Task(ABC):
     """Built-in names and prefixes such as ``timm:``, each with a line of description."""
     attacks: ClassVar[Registry[Any]]
     """Holds ``auto`` and ``none`` among others."""
+    certifiers: ClassVar[Registry[Any] | None] = None
     defences: ClassVar[Sequence[type[Defence]]] = ()
     """Defences that only this task has."""
     metrics: ClassVar[Mapping[str, Metric]]

@@ -40,8 +40,13 @@ class Recipe(Settings):
     """Let the attacks join the mix one after another, in the order given."""
     ramp: _Share | None = None
     """The share of the run over which the budget rises from zero."""
-    loss: Literal["madry", "trades"] = "madry"
-    """madry: the task's loss on attacked inputs. trades: on clean ones, plus beta times the divergence."""
+    loss: Literal["madry", "trades", "ibp", "mtl-ibp"] = "madry"
+    """madry: the loss on attacked inputs. trades: on clean ones, plus beta times the divergence. ibp: on
+    interval bounds and clean inputs. mtl-ibp: on interval bounds and attacked inputs."""
+    bound_weight: Annotated[Number, Field(ge=0, le=1)] | None = None
+    """The share of the loss that is on interval bounds. Default: 0.5 for ibp, 0.1 for mtl-ibp."""
+    noise: Annotated[Number, Field(gt=0)] | None = None
+    """The deviation of Gaussian noise on a classifier's inputs: the sigma of smoothing."""
     beta: _Amount = 6.0
     """The weight of robustness in the TRADES loss."""
     epochs: _Count | None = None
@@ -108,6 +113,7 @@ class TrainingTask(ABC):
     repeats: int = 1
     """How often an epoch visits each example, for examples such as videos that hold many samples."""
     losses: ClassVar[Sequence[str]] = ("madry",)
+    takes_noise: ClassVar[bool] = False
     makes_model: ClassVar[bool] = True
     """False when an attack's generator is trained instead of the model, so the folder is not a MODEL."""
 

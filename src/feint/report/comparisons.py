@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from feint.core.figures import Lines, Series
 from feint.core.grouping import grouped
 from feint.core.keys import norm_style, show_budget
-from feint.core.summary import Comparison, Result, Summary
+from feint.core.summary import PROVED, Comparison, Result, Summary
 from feint.report.grid import INCONCLUSIVE, MAX_COLUMNS, Cell, Grid
 from feint.report.reading import (
     Measurement,
@@ -145,15 +145,28 @@ def budget_curves(summary: Summary) -> list[Lines]:
             continue
         measure = metric(summary, name)
         unit, levels = norm_style(norm)
+        stretch = 255 if levels else 1
+        proofs = grouped((r for r in summary.proofs if (r.data, r.norm) == (data, norm)), subject)
+        proved = [
+            _curve(
+                summary,
+                f"{who}, proved" if several else "proved",
+                [r.model_copy(update={"headline": PROVED[0]}) for r in own],
+                stretch,
+            ).model_copy(update={"dashed": True})
+            for who, own in proofs.items()
+        ]
+        states = " Above a solid line is broken, below its dashed one proved, and between them undecided."
         curves.append(
             Lines(
                 title=f"{heading(measure.label)} on {data}",
-                caption="Each model's worst case." if several else subject(results[0]),
+                caption=("Each model's worst case." if several else subject(results[0]) + "." * bool(proved))
+                + states * bool(proved),
                 x_label=f"{unit} budget" + ", in 255ths" * levels,
                 y_label=heading(measure.label),
                 percent=measure.unit == "percent",
                 y_range=(0, 1) if measure.unit == "percent" else None,
-                series=[_curve(summary, label, line, 255 if levels else 1) for label, line in lines.items()],
+                series=[*(_curve(summary, label, line, stretch) for label, line in lines.items()), *proved],
             )
         )
     return curves

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from feint.core.grouping import grouped
-from feint.core.summary import Result, Summary
+from feint.core.summary import PROVED, Result, Summary
 from feint.core.text import printable
 from feint.report.reading import (
     Measurement,
@@ -14,6 +14,7 @@ from feint.report.reading import (
     full_scale,
     headline,
     in_sentence,
+    reading,
     some,
     subject,
 )
@@ -107,16 +108,35 @@ def findings(summary: Summary) -> list[Finding]:
 
 
 def provisos(summary: Summary, found: list[Finding]) -> list[str]:
-    sentences = []
+    sentences = [_bracket(summary, proof) for proof in summary.proofs[-MAX_FINDINGS:]]
     if len(found) > MAX_FINDINGS:
         sentences.append(f"{len(found) - MAX_FINDINGS:,} more data sets and budgets are in the tables.")
     if not summary.results:
         sentences.append("There are no evaluation results in this run.")
+    elif summary.proofs:
+        pass
     elif not any(map(attacked, summary.results)):
         sentences.append("No attack was run, so this says nothing about robustness.")
     elif any(attacked(finding.standings[0].result) for finding in found):
         sentences.append(BOUND)
     return sentences
+
+
+def _bracket(summary: Summary, proof: Result) -> str:
+    proved, upper = reading(summary, proof, PROVED[0]), headline(summary, proof)
+    span = f"at least {proved} (proved)"
+    if proof.headline != PROVED[0]:
+        span = f"between {proved} (proved) and {upper} (attacked)"
+    count = round(proof.metrics["undecided"].value)
+    sentence = (
+        f"On {proof.data} at {proof.budget}, for {subject(proof)}, robust accuracy is {span}; "
+        f"{count:,} {'image is' if count == 1 else 'images are'} undecided."
+    )
+    if error := proof.settings.get("error"):
+        sentence += (
+            f" That is for the smoothed model, and each proof is wrong with probability at most {error:g}."
+        )
+    return sentence
 
 
 def _standing(summary: Summary, result: Result) -> ModelFigure | None:

@@ -132,7 +132,7 @@ def _title(runs: Sequence[Run], summary: Summary) -> str:
 
 def _warnings(summary: Summary) -> dict[str, str]:
     """Each warning once, with the results that it is about."""
-    raised = [(text, r) for r in (*summary.results, *summary.context) for text in r.warnings]
+    raised = [(text, r) for r in (*summary.results, *summary.context, *summary.proofs) for text in r.warnings]
     return {
         text: some((f"{subject(r)} on {r.data}, {attack_and_budget(r)}" for _, r in pairs), between="; ")
         for text, pairs in grouped(raised, lambda pair: pair[0]).items()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from feint.core.grouping import grouped
-from feint.core.summary import Result, Summary
+from feint.core.summary import PROVED, Result, Summary
 from feint.core.text import printable
 from feint.report.grid import INCONCLUSIVE, Cell, Grid
 from feint.report.reading import (
@@ -44,6 +44,7 @@ def table(summary: Summary) -> tuple[list[str], list[list[str]]]:
         *before,
         (label, figures),
         ("95% interval", [Cell(cell.note) for cell in figures]),
+        *_states(summary, results),
         *_measures(summary, results, _secondary(summary, results)[:1] if _alike(results) else []),
         ("n", [_count(summary, result) for result in results]),
         ("Time", [_cost(result) for result in results]),
@@ -60,6 +61,7 @@ def overviews(summary: Summary) -> list[Grid]:
     for task, results in grouped(_with_worst_cases(summary), lambda result: result.task).items():
         columns = [
             *_headlines(summary, results),
+            *_states(summary, results),
             *_measures(summary, results, _secondary(summary, results)[:3]),
             ("n", [_count(summary, result) for result in results]),
             ("Cost", [_cost(result) for result in results]),
@@ -71,7 +73,9 @@ def overviews(summary: Summary) -> list[Grid]:
 def particulars(summary: Summary) -> list[Grid]:
     """For each task, every measure and setting of every result."""
     grids = []
-    for task, results in grouped([*summary.results, *summary.context], lambda result: result.task).items():
+    for task, results in grouped(
+        [*summary.results, *summary.context, *summary.proofs], lambda result: result.task
+    ).items():
         measured = list(dict.fromkeys(name for result in results for name in result.metrics))
         columns = [
             *_measures(summary, results, measured),
@@ -86,7 +90,7 @@ def particulars(summary: Summary) -> list[Grid]:
 
 def _with_worst_cases(summary: Summary) -> list[Result]:
     """The direct results, each worst case following its model's attacks."""
-    groups = grouped([*direct(summary), *combined(summary)], _about)
+    groups = grouped([*direct(summary), *combined(summary), *summary.proofs], _about)
     return [result for results in groups.values() for result in results]
 
 
@@ -125,9 +129,17 @@ def _headlines(summary: Summary, results: Sequence[Result]) -> list[Column]:
     return [("Clean", before), (min(named)[1] if named else "Result", cells)]
 
 
+def _states(summary: Summary, results: Sequence[Result]) -> list[Column]:
+    """A proof's share of proved examples, and how many are undecided and broken."""
+    return [
+        (title, [Cell.of(reading(summary, r, name) if r.role == "proof" else None) for r in results])
+        for title, name in zip(("Proved", "Undecided", "Broken"), PROVED, strict=True)
+    ]
+
+
 def _secondary(summary: Summary, results: Sequence[Result]) -> list[str]:
     """The measures that are neither a headline nor a clean figure, in the task's order."""
-    taken = {result.headline for result in results} | {m.clean for m in summary.measures.values()}
+    taken = {result.headline for result in results} | {*PROVED, *(m.clean for m in summary.measures.values())}
     return list(dict.fromkeys(name for result in results for name in result.metrics if name not in taken))
 
 

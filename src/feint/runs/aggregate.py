@@ -17,6 +17,7 @@ from feint.core.stats import bootstrap, sign_test
 from feint.core.summary import BLACK_BOX, Comparison, Cost, Result, Summary, least_access
 from feint.core.task import Finished, Record
 from feint.runs.manifest import JobSpec, RunManifest
+from feint.runs.proofs import Proofs
 from feint.runs.store import Store, Totals
 from feint.tasks import get_task
 
@@ -26,10 +27,13 @@ ALL_PAIRS_UP_TO = 8
 
 def aggregate(manifest: RunManifest, store: Store) -> tuple[Summary, list["StudyResults"]]:
     studies = [StudyResults(jobs, store) for jobs in grouped(manifest.jobs, lambda job: job.study).values()]
+    worst = [list(study.worst_cases()) for study in studies]
+    proofs = [each for study, own in zip(studies, worst, strict=True) for each in study.brackets(own)]
     summary = Summary(
         complete=all(study.complete for study in studies),
         results=[result for study in studies for result in study.of_role("direct", "transfer")],
-        worst_case=[result for study in studies for result in study.worst_cases()],
+        worst_case=[result for own in worst for result in own],
+        proofs=proofs,
         context=[result for study in studies for result in study.of_role("unaware", "undefended")],
         comparisons=[comparison for study in studies for comparison in study.comparisons()],
         measures={
@@ -49,6 +53,7 @@ class StudyResults:
     def __init__(self, jobs: Sequence[JobSpec], store: Store) -> None:
         self.task, self.store = get_task(jobs[0].task), store
         self.sign = 1 if next(iter(self.task.metrics.values())).better == "higher" else -1
+        self.proofs = Proofs(self.task, jobs, store)
         self._same_attack = grouped(jobs, self._attack_on_victim)
         self.finished: dict[str, Finished] = {}
         self.complete = True
@@ -65,17 +70,17 @@ class StudyResults:
         return job.key.model_copy(update={"threat": None})
 
     def records(self, job: JobSpec) -> list[Record]:
-        nested = self.task.nested_budgets and job.role != "transfer"
+        nested = self.task.nested_budgets and job.role not in ("transfer", "proof")
         smaller = [
             self._decided(other)
             for other in self._same_attack[self._attack_on_victim(job)]
             if nested and other is not job and job.key.threat.contains(other.key.threat)
         ]
-        return self._worst([self.store.records(job.id), *smaller])
+        return self._worst([self.proofs.records(job), *smaller])
 
     def _decided(self, job: JobSpec) -> Iterator[Record]:
         """A job's records that hold a verdict on the model's own clean inputs."""
-        records = self.store.records(job.id)
+        records = self.proofs.counterexamples(job) if job.role == "proof" else self.proofs.records(job)
         return (record for record in records if "unknown" not in record and "other_input" not in record)
 
     def _inside(self, threat: ThreatKey, job: JobSpec) -> Iterator[Record]:
@@ -175,7 +180,7 @@ class StudyResults:
             worst = failed[0].model_copy()  # what the others left standing proves nothing
         else:
             first = self.records(sound[0])
-            sets = [self.store.records(job.id) if job in sound else self._inside(threat, job) for job in jobs]
+            sets = [self.proofs.records(job) if job in sound else self._inside(threat, job) for job in jobs]
             pooled = self._worst([first, *sets, map(self.task.unattacked, first)])
             alone = self.finished[sound[0].id].result
             worst = alone.model_copy() if pooled == first else self._result(sound[0], pooled, Totals())
@@ -186,6 +191,17 @@ class StudyResults:
         worst.black_box = any(result.black_box for result in results)
         worst.access = least_access([result.access for result in results], most=not worst.black_box)
         return worst
+
+    def brackets(self, worst_cases: Sequence[Result]) -> Iterator[Result]:
+        """Each proof with the worst case of its threat as its headline. That worst case gains its figures."""
+        about = {"model", "data", "defence", "norm", "eps", "quantize", "n"}
+        for proof in (result.model_copy() for result in self.of_role("proof")):
+            for worst in worst_cases:
+                if worst.model_dump(include=about) == proof.model_dump(include=about) and worst.headline:
+                    worst.metrics = worst.metrics | proof.metrics
+                    proof.metrics = {worst.headline: worst.metrics[worst.headline]} | proof.metrics
+                    proof.headline = worst.headline
+            yield proof
 
     def _no_better_than_its_parts(self, worst: Result, parts: Sequence[Result]) -> None:
         """Examples are ranked by the headline. Other figures of quality, and pooled ones, need not follow."""

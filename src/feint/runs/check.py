@@ -97,7 +97,13 @@ def check_study(study: Study) -> Check:
     with _Excerpts(study, None) as worker:
         task = worker.task
         planned = list_jobs(0, study, task)
-        probes = {"attacks": ["none", task.one_gradient], "defences": [], "eps": [], "norm": None}
+        probes = {
+            "attacks": ["none", task.one_gradient],
+            "defences": [],
+            "certify": None,
+            "eps": [],
+            "norm": None,
+        }
         clean, probe = list_jobs(0, study.model_copy(update=probes), task)
         *_, positions = assign_examples(worker, [*planned, clean])
         facts = understood(worker, clean)

@@ -9,7 +9,7 @@ from tabulate import tabulate
 from feint import report
 from feint.core.errors import import_extra
 from feint.core.stats import Estimate
-from feint.core.summary import REPORT_FILE, Cost, Result, Summary
+from feint.core.summary import PROVED, REPORT_FILE, Cost, Result, Summary
 from feint.runs.gate import check_gates, worst_result
 
 
@@ -34,17 +34,26 @@ class Evaluation:
         return self.summary.results
 
     @property
+    def _all(self) -> list[Result]:
+        return [*self.results, *self.summary.proofs]
+
+    @property
     def metrics(self) -> dict[str, Estimate]:
         """The worst case per example over the attacks; of several models or budgets, the worst one's."""
-        return worst_result(self.summary).metrics
+        proved = min(
+            (proof.metrics for proof in self.summary.proofs),
+            key=lambda each: each[PROVED[0]].value,
+            default={},
+        )
+        return worst_result(self.summary).metrics | {name: proved[name] for name in PROVED if name in proved}
 
     @property
     def cost(self) -> Cost:
-        return sum((result.cost for result in self.results), Cost())
+        return sum((result.cost for result in self._all), Cost())
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(warning for result in self.results for warning in result.warnings))
+        return list(dict.fromkeys(warning for result in self._all for warning in result.warnings))
 
     @property
     def report(self) -> Path | None:
@@ -53,8 +62,8 @@ class Evaluation:
     def to_dataframe(self) -> Any:
         """A pandas row for each result; each metric has columns ``name``, ``name_low`` and ``name_high``."""
         about = {"task", "model", "data", "defence", "attack", "norm", "eps", "source", "n"}
-        rows = [result.model_dump(include=about) | result.cost.model_dump() for result in self.results]
-        for row, result in zip(rows, self.results, strict=True):
+        rows = [result.model_dump(include=about) | result.cost.model_dump() for result in self._all]
+        for row, result in zip(rows, self._all, strict=True):
             for name, estimate in result.metrics.items():
                 row |= {name: estimate.value, f"{name}_low": estimate.low, f"{name}_high": estimate.high}
         return import_extra("pandas", "pandas").DataFrame(rows)

@@ -8,7 +8,7 @@ from typing import Self
 
 from feint.core.errors import InputError, unknown
 from feint.core.parts import parse_number
-from feint.core.summary import Metric, Result, Summary
+from feint.core.summary import PROVED, Metric, Result, Summary
 from feint.core.task import Task
 from feint.report.reading import attack_and_budget, attacked, subject
 from feint.runs.study import Study
@@ -50,6 +50,8 @@ def gates_of(study: Study, task: Task) -> list[str]:
     for gate in gates:
         if (metric := {**task.metrics, HEADLINE: headline}.get(gate.metric)) is None:
             raise unknown("metric", gate.metric, task.metrics)
+        if gate.metric in PROVED and study.certify is None:
+            raise InputError(f"a gate on {gate.metric} needs proofs; give --certify")
         if metric.unit in ("percent", "score") and gate.bound > 1 and not metric.relative:
             raise InputError(f"a gate on {gate.metric} takes a fraction; did you mean {gate.bound / 100:g}?")
     return list(map(str, gates))
@@ -93,6 +95,9 @@ def _covered(gate: Gate, summary: Summary) -> Iterator[tuple[Result, str]]:
     """The results that a gate is about, each with its metric's name."""
     if gate.metric == HEADLINE:
         yield from ((result, result.headline or "") for result in summary.worst_case or summary.results)
+        return
+    if gate.metric in PROVED:
+        yield from ((result, gate.metric) for result in summary.proofs)
         return
     about_attack = not gate.metric.startswith("clean_")
     own = [r for r in (*summary.worst_case, *summary.results) if attacked(r) or not about_attack]

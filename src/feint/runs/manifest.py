@@ -50,6 +50,11 @@ class JobSpec(BaseModel):
         return self.key.attack.name != "none"
 
     @property
+    def subject(self) -> object:
+        """The model that is judged, and on what."""
+        return self.key.model, self.key.defence, self.key.data
+
+    @property
     def victim(self) -> str:
         return f"{self.key.model} + {self.defence}" if self.defence else self.key.model
 

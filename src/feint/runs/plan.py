@@ -17,7 +17,7 @@ from feint.core.grouping import grouped
 from feint.core.keys import PartKey
 from feint.core.parts import Choice, Part
 from feint.core.summary import Role
-from feint.core.task import Defence, Task
+from feint.core.task import Certifier, Defence, Task
 from feint.core.threats import Threat
 from feint.core.user_code import state_digest
 from feint.runs.manifest import JobKey, JobSpec
@@ -130,6 +130,21 @@ def attacks_of(study: Study, task: Task) -> list[tuple[Attack, Threat]]:
     ]
 
 
+def certifier_of(study: Study, task: Task) -> Certifier | None:
+    if study.certify is None or str(study.certify).lower() == "none":
+        return None
+    if task.certifiers is None:
+        raise InputError(f"there are no proofs for {task.name}; leave out --certify")
+    certifier = task.certifiers.create(study.certify)
+    if certifier.defence and study.transfer:
+        raise InputError(f"a study with {certifier.name} cannot have transfer; run the two apart")
+    if certifier.defence and any(str(choice).lower() != "none" for choice in study.defences):
+        raise InputError(
+            f"{certifier.name} is a defence itself; leave out --defence, or put that inside the model"
+        )
+    return certifier
+
+
 def _namesakes(parts: Iterable[Part | None]) -> dict[int, int]:
     """By `id`, a number that tells apart different parts of one name and options. A built-in one is 0."""
     numbers: dict[int, int] = {}
@@ -146,6 +161,13 @@ def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
         None if str(choice).lower() == "none" else defences_of(task).create(_located(choice, study))
         for choice in sweep(study.defences or ["none"])
     ]
+    certifier = certifier_of(study, task)
+    smoothed = bool(certifier and certifier.defence)
+    if certifier:
+        attacks += [
+            (certifier, threat) for threat in task.threats(certifier, study.norm, study.eps, study.on_grid)
+        ]
+        defences = [certifier.defence] if smoothed else defences
     numbers = _namesakes(attack for attack, _ in attacks) | _namesakes(defences)
     models = [model.label for model in study.models]
     sources = study.transfer if isinstance(study.transfer, list) else models * study.transfer
@@ -161,7 +183,7 @@ def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
         source: Victim,
         limit: int | None,
     ) -> Job:
-        run = attack if role == "direct" or attack.name == "none" else attack.for_transfer()
+        run = attack if role in ("direct", "proof") or attack.name == "none" else attack.for_transfer()
         key = JobKey(
             model=victim.model,
             defence=victim.key[1],
@@ -189,7 +211,9 @@ def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
         victim, bare = Victim(model, defence, numbers.get(id(defence), 0)), Victim(model)
         job, clean = partial(planned, data.label, attack, threat), attack.name == "none"
         limit = study.limit if clean else attack_limit
-        jobs.append(job("direct", victim, victim, limit))
+        jobs.append(job("proof" if attack is certifier else "direct", victim, victim, limit))
+        if attack is certifier or smoothed:
+            continue
         if defence and None not in defences:
             jobs.append(job("undefended", bare, bare, limit))
         if clean:

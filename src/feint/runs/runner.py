@@ -4,6 +4,7 @@ import platform
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -32,9 +33,9 @@ from feint.runs.check import gist
 from feint.runs.gate import gates_of
 from feint.runs.manifest import RunManifest, read_manifest
 from feint.runs.outputs import write_tables
-from feint.runs.plan import Job, attacks_of, check_size, list_jobs
+from feint.runs.plan import Job, attacks_of, certifier_of, check_size, list_jobs
 from feint.runs.resuming import add_fingerprints, check_same_study
-from feint.runs.schedule import assign_examples, pending
+from feint.runs.schedule import assign_examples, pending, proof_items
 from feint.runs.store import ShardResult, Store
 from feint.runs.study import Study
 from feint.runs.worker import Worker, WorkItem, open_workers
@@ -50,6 +51,7 @@ def run_studies(
             raise InputError("saving images and training need a run folder; give `out`")
         if task := tasks.named_task(study.models[0].model):
             attacks_of(study, task)  # a slip in an attack should not wait for a download or a training run
+            certifier_of(study, task)
 
     with ExitStack() as stack:
         if out is not None:
@@ -69,9 +71,9 @@ def run_studies(
             for name in (SUMMARY_FILE, REPORT_FILE):  # a kill must not leave those of an earlier study
                 (out / name).unlink(missing_ok=True)
         try:
-            _work(
-                workers, jobs, pending(workers, jobs, samples, manifest.shard_sizes, store), store, progress
-            )
+            items = pending(workers, jobs, samples, manifest.shard_sizes, store)
+            _work(workers, jobs, [item for item in items if not item.proves], store, progress, "Attacking")
+            _work(workers, jobs, list(proof_items(workers, jobs, items, store)), store, progress, "Proving")
         except BaseException:
             with suppress(Exception):  # the first error is the one to report
                 _conclude(manifest, store, workers, out)
@@ -165,7 +167,12 @@ def _trained(study: Study, out: Path, progress: bool) -> Study:
 
 
 def _work(
-    workers: Sequence[Worker], jobs: Sequence[Job], items: Sequence[WorkItem], store: Store, show: bool
+    workers: Sequence[Worker],
+    jobs: Sequence[Job],
+    items: Sequence[WorkItem],
+    store: Store,
+    show: bool,
+    title: str,
 ) -> None:
     specs = {job.spec.id: job.spec for job in jobs}
     inconclusive: set[str] = set()
@@ -173,7 +180,7 @@ def _work(
     def remaining() -> Iterator[WorkItem]:
         for item in items:
             if open_jobs := [job for job in item.jobs if job.spec.id not in inconclusive]:
-                yield WorkItem(open_jobs, item.positions, item.illustrate)
+                yield replace(item, jobs=open_jobs)
 
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -184,7 +191,7 @@ def _work(
     )
     with Progress(*columns, console=Console(stderr=True), disable=not (show and items)) as bar:
         total, done = sum(len(item.jobs) * len(item.positions) for item in items), 0
-        line = bar.add_task("Attacking", total=total)
+        line = bar.add_task(title, total=total)
 
         def tick(examples: float) -> None:
             bar.update(line, completed=done + examples)

@@ -2,14 +2,18 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 
 from feint import training
 from feint.core.errors import InputError
+from feint.core.grouping import grouped
 from feint.core.notes import notes_of
 from feint.core.randomness import derive_seed
+from feint.core.task import Certifier
 from feint.runs.plan import Job
+from feint.runs.proofs import Proofs
 from feint.runs.store import Store
 from feint.runs.worker import Worker, WorkItem
 
@@ -68,12 +72,34 @@ def pending(
         if store.totals(job.spec.id).inconclusive:
             continue
         ids, size = workers[job.spec.study].data(job.source.model, job.data).ids, shard_sizes[job.subject]
+        proves = job.spec.role == "proof"
+        size = min(size, job.attack.shard_size or size) if isinstance(job.attack, Certifier) else size
         done = {example for examples, _ in store.shards(job.spec.id) for example in examples}
         for start in range(0, len(sample), size):
             if left := tuple(p for p in sample[start : start + size] if ids[p] not in done):
                 items[
-                    (job.spec.study, job.source.model, job.data), left, start < ILLUSTRATED_EXAMPLES
+                    (job.spec.study, job.source.model, job.data, proves and job.spec.id),
+                    left,
+                    start < ILLUSTRATED_EXAMPLES,
                 ].append(job)
     return [
         WorkItem(group, list(positions), illustrate) for (_, positions, illustrate), group in items.items()
     ]
+
+
+def proof_items(
+    workers: Sequence[Worker], jobs: Sequence[Job], items: Sequence[WorkItem], store: Store
+) -> Iterator[WorkItem]:
+    """Those of `items` that are proofs, each told what the attacks have broken."""
+    for own in grouped((item for item in items if item.proves), lambda item: item.jobs[0].spec.id).values():
+        job = own[0].jobs[0]
+        worker, study = (
+            workers[job.spec.study],
+            [each.spec for each in jobs if each.spec.study == job.spec.study],
+        )
+        broken, ids = (
+            Proofs(worker.task, study, store).broken(job.spec),
+            worker.data(job.victim.model, job.data).ids,
+        )
+        for item in own:
+            yield replace(item, broken=broken.intersection(ids[position] for position in item.positions))

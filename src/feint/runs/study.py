@@ -55,6 +55,8 @@ class Study(Settings):
     data: Annotated[list[Annotated[DataSpec, _table(DataSpec, "path")]], Field(min_length=1), _Many]
     attacks: Annotated[list[Any], Field(min_length=1), _Many] = ["auto"]  # noqa: RUF012
     defences: Annotated[list[Any], _Many] = []  # noqa: RUF012
+    certify: Any = None
+    """A method of proof."""
     eps: Annotated[list[Number], BeforeValidator(_budgets)] = []  # noqa: RUF012
     norm: Annotated[Norm, BeforeValidator(lambda name: str(name).lower())] | None = None
     task: str | None = None

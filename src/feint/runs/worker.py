@@ -1,7 +1,7 @@
 """Doing the work. The same code runs in the user's process and on each Ray worker."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,10 @@ RANDOM = (
     "The model is random: gradients were averaged over draws (EOT), and each example is scored by its mean "
     f"over {FRESH_PASSES} fresh passes."
 )
+VOTED = (
+    "All figures are the smoothed model's, which answers by a vote over draws of the noise. They say nothing "
+    "of the model without it."
+)
 FELL_BACK = "The search's fast form of the model failed on some batches, which then ran on the model itself."
 
 
@@ -34,6 +38,12 @@ class WorkItem:
     jobs: list[Job]
     positions: list[int]
     illustrate: bool
+    broken: Container[str] = ()
+    """For a proof, the examples that need none."""
+
+    @property
+    def proves(self) -> bool:
+        return self.jobs[0].spec.role == "proof"
 
 
 class _Meter:
@@ -124,7 +134,11 @@ class Worker(ExitStack):
             keep = self.study.save_images or jobs[-1].victim is not jobs[-1].source
             with seeded(seed, ids, "attack"), meter.counting():
                 try:
-                    crafted = attacker.attack(first.attack, first.threat, keep_inputs=keep)
+                    crafted = (
+                        attacker.prove(first.attack, first.threat, item.broken)
+                        if item.proves
+                        else attacker.attack(first.attack, first.threat, keep_inputs=keep)
+                    )
                 except Inconclusive as reason:
                     crafted = Outcome([], inconclusive=str(reason))
             for job in jobs:
@@ -136,7 +150,8 @@ class Worker(ExitStack):
                 elif self.out and self.study.save_images and job.saves_images and not crafted.inconclusive:
                     attacker.save(crafted, self.out / "images" / job.spec.folder_name)
                 engine = job_meter.engine
-                notes = [RANDOM] * (engine.random and job.spec.attacks) + [FELL_BACK] * job_meter.fell_back
+                random = VOTED if job.victim.defence and job.victim.defence.votes else RANDOM
+                notes = [random] * (engine.random and job.spec.attacks) + [FELL_BACK] * job_meter.fell_back
                 access = {"access": outcome.access} if outcome.access else {}
                 yield ShardResult(
                     job.spec.id,

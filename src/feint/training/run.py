@@ -92,6 +92,10 @@ def _training_task(
         raise InputError(
             f"{task.name} models cannot be trained with the {recipe.loss} loss; leave out --loss"
         )
+    if recipe.noise and not training_task.takes_noise:
+        raise InputError(f"{task.name} models cannot be smoothed; leave out --noise")
+    if recipe.bound_weight is not None and "ibp" not in recipe.loss:
+        raise InputError("--bound-weight is for the ibp and mtl-ibp losses")
     given = {key: getattr(recipe, key) for key in recipe.model_fields_set}
     defaults = {
         **training_task.defaults,

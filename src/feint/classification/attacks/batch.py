@@ -11,6 +11,7 @@ from feint.classification.attacks.boundary import past_boundary
 from feint.classification.attacks.masking import logarithm
 from feint.classification.attacks.objectives import Misclassify, predictions
 from feint.classification.data.sources import UNLABELLED
+from feint.classification.smoothed import voted
 from feint.core.attacks.problem import AttackLog
 from feint.core.attacks.search import SearchResult
 from feint.core.attacks.verdict import Verdict, attempt, constrain, judge, require_answers
@@ -47,6 +48,12 @@ def sample_of(images: Tensor, first: Tensor) -> Sample:
         Misclassify(first.argmax(dim=1).expand(len(images)), "ce"),
         batched=True,
     )
+
+
+def _judged(problem: ClassificationProblem, found: SearchResult, *, reuse: bool = False) -> Verdict:
+    verdict = judge(problem, found, reuse=reuse)
+    verdict.answers = voted(problem.engine, verdict.inputs, problem.dice, verdict.answers)
+    return verdict
 
 
 class ImageBatch:
@@ -86,11 +93,12 @@ class ImageBatch:
                 passes = [torch.cat([first, self.engine.exact(clean[1:])]) if len(clean) > 1 else first]
             self.known["scores"] = torch.stack(passes).mean(dim=0)
             self.answers = torch.stack([predictions(scores) for scores in passes], dim=1)
+            self.answers = voted(self.engine, clean, dice, self.answers)
             require_answers(self.answers, names)
         self.labels = torch.where(labels == UNLABELLED, self.answers.mode().values, labels)
         self._nearest: dict[object, tuple[SearchResult, AttackLog]] = {}
 
-    def _problem(self, threat: Threat) -> ClassificationProblem:
+    def problem(self, threat: Threat) -> ClassificationProblem:
         problem = ClassificationProblem(
             self.engine, self.clean, threat, self.dice, self.labels, seed=self.seed
         )
@@ -99,7 +107,7 @@ class ImageBatch:
         return problem.but(**self.known)
 
     def attack(self, attack: ClassifierAttack, threat: Threat, targets: Tensor | None = None) -> Attacked:
-        problem = self._problem(threat)
+        problem = self.problem(threat)
         problem.targets = targets = attack.targets(problem, self.classes) if targets is None else targets
         if targets is not None and int(targets.max()) >= self.classes:
             raise InputError(f"target {int(targets.max())} is beyond the model's {self.classes} classes")
@@ -117,15 +125,24 @@ class ImageBatch:
                 found, distance[rows] = self._within_budget(attack, some)
             if attack.ends_on_boundary and self.engine.random:
                 found = constrain(threat, some.clean, past_boundary(some, found))
-            verdict = judge(some, found, reuse=True)
+            verdict = _judged(some, found, reuse=True)
             whole.inputs[rows], whole.answers[rows] = verdict.inputs, verdict.answers
             whole.zero_gradient[rows] = verdict.zero_gradient
         return self._attacked(whole, problem, distance)
 
+    def settled(self, found: SearchResult, threat: Threat) -> Attacked:
+        """Judge those points that differ from the clean images."""
+        problem, rows = self.problem(threat), (found.inputs != self.clean).flatten(1).any(dim=1)
+        whole = Verdict(self.clean.clone(), self.answers.clone(), torch.zeros_like(rows), [])
+        if rows.any():
+            verdict = _judged(problem.take(rows), constrain(threat, self.clean[rows], found.take(rows)))
+            whole.inputs[rows], whole.answers[rows] = verdict.inputs, verdict.answers
+        return self._attacked(whole, problem)
+
     def receive(self, images: Tensor, threat: Threat) -> Attacked:
         """Judge images that were attacked on another model."""
-        problem = self._problem(threat).but(log=AttackLog())
-        return self._attacked(judge(problem, SearchResult.at(images)), problem)
+        problem = self.problem(threat).but(log=AttackLog())
+        return self._attacked(_judged(problem, SearchResult.at(images)), problem)
 
     def _attacked(
         self, verdict: Verdict, problem: ClassificationProblem, distance: Tensor | None = None

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from feint.core.errors import InputError
 from feint.core.randomness import Dice, seeded
@@ -90,7 +91,7 @@ class Outputs:
         if self.kind == "logit":
             return torch.cat([-score, score], dim=1) / 2
         recording = score.is_cuda and torch.cuda.is_current_stream_capturing()
-        if not recording and _beyond_probability(score):
+        if not (recording or is_in_torch_dispatch_mode()) and _beyond_probability(score):
             raise InputError(
                 "the model's one output was read as a probability, but it leaves [0, 1]; "
                 "if it is a logit, give --model-option score=logit"

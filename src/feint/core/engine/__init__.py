@@ -59,6 +59,7 @@ class _Shared:
     sample: Sample | None = None
     diagnosis: Diagnosis = field(default_factory=Diagnosis)
     cost: Passes = field(default_factory=Passes)
+    derived: dict[object, Any] = field(default_factory=dict)
 
 
 class Engine:
@@ -105,6 +106,7 @@ class Engine:
 
     def refresh(self) -> None:
         """Rebuild the fast path after the model's weights have changed."""
+        self.derived.clear()
         if (sample := self._shared.sample) and self.plan:
             first = sample.inputs[:1]
             self._shared.network = build(self.model, self.plan, lambda copy: sample.call(copy, first.clone()))
@@ -112,6 +114,11 @@ class Engine:
     @property
     def cost(self) -> Passes:
         return self._shared.cost
+
+    @property
+    def derived(self) -> dict[object, Any]:
+        """A place for what is worked out from the weights, which lasts for as long as they do."""
+        return self._shared.derived
 
     @property
     def plan(self) -> str | None:

@@ -18,7 +18,8 @@ from feint.classification.data.augmentation import augment, label_preserving_aug
 from feint.classification.data.examples import Examples
 from feint.classification.data.sources import UNLABELLED
 from feint.classification.models.classifier import Classifier
-from feint.classification.models.heads import head_of, load_for
+from feint.classification.models.heads import head_of
+from feint.classification.smoothed import GaussianNoise
 from feint.core.attacks.base import Attack
 from feint.core.attacks.objective import Objective
 from feint.core.attacks.search import SearchResult
@@ -30,8 +31,6 @@ from feint.core.randomness import Dice
 from feint.core.steps import Steepest, StepRule
 from feint.core.task import Shard, Task
 from feint.core.training import Recipe, TrainingBatch, TrainingTask
-
-__all__ = ["load_for", "training_task"]
 
 FASTEST_RATE = 3e-3
 SMALL_NETWORK = 2_000_000  # weights
@@ -103,7 +102,8 @@ class _TrainingProblem(ClassificationProblem):
 
 
 class ClassifierTraining(TrainingTask):
-    losses = ("madry", "trades")
+    losses: ClassVar[Sequence[str]] = ("madry", "trades")
+    takes_noise = True
     model: Classifier
     data: Examples
 
@@ -115,6 +115,8 @@ class ClassifierTraining(TrainingTask):
             raise InputError("only a torch.nn.Module can be trained, not a function or an ONNX file")
         if data.load([0])[1][0] == UNLABELLED:
             raise InputError("training needs labels: use class folders, a CSV of file and label, or --labels")
+        if recipe.noise:
+            model.defence = GaussianNoise(sigma=recipe.noise)
         self.trained_module, self.head = model.network, head_of(model)
         if self.head is not None and not self.head.weight.any():
             # A head of zeros would hide every gradient from the attack.
@@ -132,7 +134,7 @@ class ClassifierTraining(TrainingTask):
         from_scratch = min(SCRATCH_UPDATES * batch_size // count, 60) if self.size < SMALL_NETWORK else 0
         chosen = "augment" in recipe.model_fields_set
         return {
-            "attacks": ["pgd"],
+            "attacks": ["none" if recipe.noise else "pgd"],
             "epochs": max(from_scratch, 10),
             "batch_size": batch_size,
             "optimizer": "adamw",
@@ -238,6 +240,3 @@ class ClassifierTraining(TrainingTask):
                 i if i.shape[1:] == preprocessing.size else preprocessing.batch(i[None])[0] for i in images
             ]
         return torch.stack(images).to(shard.device), labels.to(shard.device)
-
-
-training_task = ClassifierTraining

@@ -1,0 +1,1 @@
+"""Proofs of robustness: bound propagation, branch and bound, and randomised smoothing."""
