@@ -51,3 +51,12 @@ def test_the_batch_shrinks_when_the_card_is_full():
     model.register_forward_pre_hook(hog)
     assert robust(model, "cuda", "pgd", eps=0.1, batch_size=100) == 0
     torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("method", ["ibp", "crown", "auto:seconds=5"])
+def test_proofs_are_those_of_the_cpu(method):
+    data, options = toys.labelled(toys.convnet(), 12), {"eps": 2 / 255, "certify": method}
+    on_cpu, on_gpu = (
+        feint.evaluate(toys.convnet(), data, device=each, **options) for each in ("cpu", "cuda")
+    )
+    assert on_gpu.metrics["certified_accuracy"] == on_cpu.metrics["certified_accuracy"]

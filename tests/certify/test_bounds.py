@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -20,7 +20,7 @@ from feint.core.threats import L2, Linf
 from tests import toys
 from tests.certify.networks import ACTIVATIONS, MIDDLES, dense, exact_margin, network
 
-repeatable = settings(derandomize=True, deadline=None, database=None)
+repeatable = settings(derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 
 
 def least_found(model, images, labels, threat):
@@ -107,7 +107,7 @@ def test_branch_and_bound_agrees_with_a_solver(seed, eps):
     exact = exact_margin(model, image, int(label), eps)
     below, above = (
         prover(verifier, image, label, Linf(eps), exact + gap, seconds).prove(int(label), [1 - int(label)])
-        for gap, seconds in ((-0.003, 30), (1e-5, 0.3))
+        for gap, seconds in ((-0.003, 20), (1e-5, 0.3))
     )
     assert below and not above
 

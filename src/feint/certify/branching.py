@@ -17,13 +17,13 @@ from feint.certify.regions import Box
 
 BATCH_VALUES = {"cpu": 400_000, "cuda": 12_000_000}  # parameters of the subdomains that are bounded at once
 STEPS, RATE = 6, 0.1
-FIRST_STEPS, FIRST_RATE = 15, 0.3  # for bounds that have no parent to start from
-ROOT_ROUNDS = 4
-CANDIDATES = 4
+FIRST_STEPS, FIRST_RATE = 10, 0.3  # for bounds that have no parent to start from
+ROOT_ROUNDS = 2
+CANDIDATES = 3
 LATE_PREFERENCE = 9  # the last ReLUs' score counts this many times the first's: their splits tighten more
 TIGHTENING_SHARE, ATTACK_SHARE = 0.3, 0.05  # of the time
 SEEDS = 16
-LEAF_RATES = (1, 5, 0.2, 0.03)  # a subdomain with nothing left to split can only be optimised further
+LEAF_STEPS, LEAF_RATES = 60, (3, 30, 0.3)  # for subdomains with nothing left to split
 
 Attack = Callable[[int, Tensor], bool]
 """Given a wrong class and inputs to start from, (values, points), says whether it broke the image."""
@@ -139,7 +139,7 @@ class Prover:
         stuck = False
         for turn in count():
             objectives = objective.repeat(1, sides.shape[1])
-            steps = FIRST_STEPS if stuck or sides.shape[1] < batch / 8 else STEPS
+            steps = LEAF_STEPS if stuck else FIRST_STEPS if sides.shape[1] < batch / 8 else STEPS
             rate = RATE * (LEAF_RATES[turn % len(LEAF_RATES)] if stuck else 1)
             values, parameters, means = dual.ascend(objectives, sides, parameters, steps, rate, self.least)
             left = (~self._proved(dual, objectives, sides, parameters, values)).nonzero()[:, 0]
@@ -149,6 +149,11 @@ class Prover:
                 if self._attacked(rival, means[0][:, left[-SEEDS:]]):
                     return False
                 found = _chosen(dual, objective, sides[:, left], parameters[:, left])
+                for at in (
+                    (found.neurons < 0).nonzero()[:, 0] if dual.count and type(self.region) is Box else ()
+                ):
+                    if self.elapsed < self.seconds:
+                        found.parameters[:, at] = dual.solved(objective, found.sides[:, at, None])
                 dual.move_planes(means)
                 for chosen, put in (
                     (found.neurons >= 0, stack.append),

@@ -1,19 +1,20 @@
 """Linear bounds on every neuron (CROWN, Zhang et al. 2018, arXiv:1811.00866), in float64."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from feint.certify.activations import Function, Smooth, value_range
-from feint.certify.linear import Subnetwork, as_tensor
+from feint.certify.linear import Part, Subnetwork, as_tensor
 from feint.certify.network import Layer
 from feint.certify.regions import Ball, Box, dot
 
-CHUNK_VALUES = 400_000  # coefficients of one layer at once; more would fall out of a CPU's cache
+CHUNK_VALUES = 100_000  # coefficients of one layer at once; more would fall out of a CPU's cache
 TILE_COLUMNS = 600  # bounds that repay the overhead of a pass of their own
 
 
@@ -39,13 +40,8 @@ class Lines:
         above = high / (high - low).clamp_min(torch.finfo(low.dtype).tiny)
         return cls((above > 0.5).to(low), above, -above * low)
 
-    def float(self) -> "Lines":
-        return Lines(*(each if each is None else each.float() for each in vars(self).values()))
-
-    def take(self, neurons: Tensor, examples: Tensor) -> "Lines":
-        return Lines(
-            *(each if each is None else _taken(each, neurons, examples) for each in vars(self).values())
-        )
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "Lines":
+        return replace(self, **{name: change(each) for name, each in vars(self).items() if each is not None})
 
     def relax(self, coefficients: Tensor) -> tuple[Tensor, Tensor]:
         negative = coefficients.clamp_max(0)
@@ -55,9 +51,11 @@ class Lines:
 
 
 def _taken(values: Tensor, neurons: Tensor, examples: Tensor) -> Tensor:
+    """(neurons, 1) if `examples`, which are in order, are all one. Otherwise (neurons, 1, examples)."""
     if examples[0] == examples[-1]:
         return values[neurons, examples[0], None]
-    return values[neurons].gather(1, examples.expand(len(neurons), -1))
+    span = values[neurons, examples[0] : examples[-1] + 1]
+    return span.gather(1, (examples - examples[0]).expand(len(neurons), -1))[:, None]
 
 
 @dataclass
@@ -66,9 +64,12 @@ class Bounds:
 
     low: list[Tensor]
     high: list[Tensor]
+    live: dict[int, list[Part]] = field(default_factory=dict)
+    """For each example, the first layers without the neurons that are always off."""
 
     def of(self, example: int) -> "Bounds":
-        return Bounds(*([each[:, example, None].clone() for each in side] for side in (self.low, self.high)))
+        low, high = ([each[:, example, None].clone() for each in side] for side in (self.low, self.high))
+        return Bounds(low, high)
 
 
 class Crown:
@@ -96,10 +97,11 @@ class Crown:
     def bounds(self, region: Box, labels: Tensor) -> tuple[Bounds, Tensor]:
         """Bounds on the hidden layers, and on the label's score less each class's, (examples, classes)."""
         found = Bounds([region.centre - region.radius], [region.centre + region.radius])
-        outputs, lines = [(region.centre, region.radius)], {}
+        outputs, lines = [(region.centre, region.radius)], dict[int, Lines]()
         for index, layer in enumerate(self.layers[1:-1], 1):
             low, high = self._intervals(index, outputs, region)
-            found.low.append(low), found.high.append(high)
+            found.low.append(low)
+            found.high.append(high)
             if layer.activation and (
                 any(layer.weights) or isinstance(region, Ball)
             ):  # or else they are exact
@@ -136,13 +138,10 @@ class Crown:
             size = max(CHUNK_VALUES // max(part.sizes), 64)
             for some, columns in zip(neurons.split(size), examples[places].split(size), strict=True):
                 if len(some):
-                    objective = self.like.new_zeros(len(own), len(some), 2)
-                    objective[some, torch.arange(len(some))] = objective.new_tensor([1, -1])
-                    both = self._lowest(
-                        part, objective.flatten(1), columns.repeat_interleave(2), lines, region
-                    )
-                    at = own[some], columns
-                    low[at], high[at] = low[at].maximum(both[::2]), high[at].minimum(-both[1::2])
+                    picked = F.one_hot(some, len(own)).T.to(self.like)
+                    both = self._lowest(part, torch.cat([picked, -picked], dim=1), columns, lines, region)
+                    at, (lower, upper) = (own[some], columns), both.chunk(2)
+                    low[at], high[at] = low[at].maximum(lower), high[at].minimum(-upper)
 
     def _parts(self, index: int, open_: Tensor, found: Bounds) -> Iterator[tuple[Subnetwork, Tensor]]:
         """Neurons that look at one tile of all the images need few others; so do one image's live ones."""
@@ -173,17 +172,23 @@ class Crown:
             np.flatnonzero(((high[:, example] > 0) | (not layer.is_relu)).cpu())
             for layer, high in zip(self.layers[:index], found.high, strict=False)
         ]
-        return Subnetwork(self.layers, [*kept, neurons], self.like)
+        part = Subnetwork(self.layers, [*kept, neurons], self.like, found.live.get(example, ()))
+        found.live[example] = part.parts[:-1]
+        return part
 
     def _lowest(
         self, part: Subnetwork, objective: Tensor, examples: Tensor, lines: dict[int, Lines], region: Box
     ) -> Tensor:
+        """The columns of `objective` are of `examples` in turn, once or several times over."""
+        shape = (-1,) if examples[0] == examples[-1] else (objective.shape[1] // len(examples), -1)
+
         def relax(index: int, coefficients: Tensor, _: object) -> tuple[Tensor, Tensor | float]:
             if index not in lines:
                 return coefficients, 0
-            return lines[index].take(part.kept[index], examples).relax(coefficients)
+            own = lines[index].mapped(lambda values: _taken(values, part.kept[index], examples))
+            relaxed, offset = own.relax(coefficients.unflatten(1, shape))
+            return relaxed.flatten(1), offset.flatten()
 
         coefficients, constant = part.backward(objective, relax)
-        return constant + region.mapped(lambda values: _taken(values, part.kept[0], examples)).lowest(
-            coefficients
-        )
+        own = region.mapped(lambda values: _taken(values, part.kept[0], examples))
+        return constant + own.lowest(coefficients.unflatten(1, shape)).flatten()

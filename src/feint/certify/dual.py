@@ -8,11 +8,13 @@ are searched in float32, and the bound is then computed in float64.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
+from scipy.optimize import linprog
 from torch import Tensor
-from torch.optim.adam import adam
+from torch.nn import functional as F
 
 from feint.certify.activations import value_range
 from feint.certify.crown import Bounds, Lines
@@ -21,7 +23,7 @@ from feint.certify.linear import Subnetwork
 from feint.certify.network import Layer
 from feint.certify.regions import Ball, Box
 
-LAST_RATE = 0.3  # as a share of the first
+MOST_MULTIPLIER = 1e4
 MULTIPLIER_SCALE = 2  # times a layer's typical coefficient, so that one rate suits slopes and multipliers
 
 
@@ -40,6 +42,7 @@ class Pass:
     """A bound, with what its gradient and the choice of a split need."""
 
     value: Tensor
+    coefficients: Tensor
     point: Tensor
     """The input at which the linear bound is lowest."""
     positive: dict[int, Tensor] = field(default_factory=dict)
@@ -91,7 +94,7 @@ class Dual:
             torch.float32: (
                 exact.in_float32(),
                 region.mapped(Tensor.float),
-                {k: each.float() for k, each in smooth.items()},
+                {k: each.mapped(Tensor.float) for k, each in smooth.items()},
             ),
         }
         self.planes: dict[int, tuple[Planes, slice]] = {}
@@ -102,19 +105,19 @@ class Dual:
     def _add_planes(
         self, layers: Sequence[Layer], exact: Subnetwork, ranges: list[tuple[Tensor, Tensor]], ball: bool
     ) -> None:
-        outputs = {
-            index: value_range(function, low[:, 0], high[:, 0])
-            if (function := layers[index].activation)
-            else (low[:, 0], high[:, 0])
-            for index, (low, high) in enumerate(ranges)
-        }
+        outputs = {}
+        for index, (low, high) in enumerate(ranges):
+            ends, activation = (low[:, 0], high[:, 0]), layers[index].activation
+            outputs[index] = value_range(activation, *ends) if activation else ends
         for index, rows in self.unstable.items():
-            weights = {source: matrix[: _length(rows)] for source, matrix in exact.weights[index].items()}
-            width = sum(np.diff(matrix.indptr) for matrix in weights.values()).max()
+            weights = {
+                source: matrix[: _length(rows)] for source, matrix in exact.parts[index].weights.items()
+            }
+            width = np.sum([np.diff(matrix.indptr) for matrix in weights.values()], axis=0).max()
             if 2 < width <= MOST_EDGES / _length(rows) and not (
                 ball and 0 in weights
             ):  # a ball's box is far too wide
-                planes = Planes(weights, exact.biases[index][: _length(rows)], outputs)
+                planes = Planes(weights, exact.parts[index].bias[: _length(rows)], outputs)
                 self.planes[index] = planes, slice(self.size, self.size + _length(rows))
                 self.size += _length(rows)
 
@@ -141,7 +144,7 @@ class Dual:
 
     def _backward(self, objective: Tensor, splits: _Splits, parameters: Tensor) -> Pass:
         network, region, smooth = self._by_type[parameters.dtype]
-        found = Pass(objective, objective)
+        found = Pass(objective, objective, objective)
 
         def relax(
             index: int, coefficients: Tensor, waiting: dict[int, Tensor]
@@ -152,7 +155,7 @@ class Dual:
             if not (rows := self.unstable.get(index)):
                 return coefficients, 0
             # a ReLU(v) >= (a+ alpha + a- slope - side beta) v + a- intercept
-            own, offset = coefficients[: _length(rows)], 0
+            own, offset = coefficients[: _length(rows)], parameters.new_zeros(())
             positive = found.positive[index] = own.clamp_min(0).mul_(splits.unsplit[rows])
             negative = found.negative[index] = own - positive
             if index in self.planes:
@@ -165,8 +168,8 @@ class Dual:
             return coefficients, offset + (negative * splits.intercept[rows]).sum(dim=0)
 
         coefficients, constant = network.backward(objective, relax)
-        found.point = region.minimiser(coefficients)
-        found.value = constant + coefficients.mul_(found.point).sum(dim=0)
+        found.coefficients, found.point = coefficients, region.minimiser(coefficients)
+        found.value = constant + (coefficients * found.point).sum(dim=0)
         return found
 
     def _gradient(self, found: Pass, splits: _Splits, parameters: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -176,7 +179,10 @@ class Dual:
 
         def activate(index: int, values: Tensor, outputs: list[Tensor]) -> None:
             if lines := smooth.get(index):
-                below, above = lines.below * values + lines.under, lines.above * values + lines.over
+                below, above = (
+                    lines.below * values + cast(Tensor, lines.under),
+                    lines.above * values + lines.over,
+                )
                 torch.lerp(above, below, found.positive[index].sign(), out=values)
             elif rows := self.unstable.get(index):
                 own, positive = values[: _length(rows)], found.positive[index]
@@ -206,9 +212,9 @@ class Dual:
         """
         splits, parameters = self._splits(sides), parameters.clone()
         highest = torch.ones_like(parameters)
-        highest[: self.count] += sides.abs() * 1e6
+        highest[: self.count] += sides.abs() * MOST_MULTIPLIER
         best, kept = parameters.new_full(parameters.shape[1:], -torch.inf), parameters.clone()
-        moments, count = [[torch.zeros_like(parameters)] for _ in range(2)], [parameters.new_zeros(())]
+        optimizer = torch.optim.Adam([parameters], betas=(0.5, 0.99), eps=1e-12, maximize=True, fused=True)
         means: list[Tensor] = []
         for step in range(steps):
             found = self._backward(objective, splits, parameters)
@@ -221,21 +227,27 @@ class Dual:
             ] or outputs
             if step == steps - 1 or best.min() > enough:
                 break
-            pace = {"lr": rate * LAST_RATE ** (step / steps), "beta1": 0.5, "beta2": 0.99, "eps": 1e-12}
-            adam(
-                [parameters],
-                [gradient],
-                *moments,
-                [],
-                count,
-                fused=True,
-                amsgrad=False,
-                weight_decay=0,
-                maximize=True,
-                **pace,
-            )
+            optimizer.param_groups[0]["lr"], parameters.grad = rate * (2 / steps) ** (step / steps), gradient
+            optimizer.step()
             torch.minimum(parameters.clamp_min_(0), highest, out=parameters)
         return best, kept.clamp_min_(0).clamp_max_(highest), means
+
+    def solved(self, objective: Tensor, sides: Tensor) -> Tensor:
+        """The best parameters for one subdomain of a box in which every ReLU is split.
+
+        The network is affine there, so they are the duals of a linear programme. Its constraints may be
+        violated at a price, which leaves an empty subdomain a solution too.
+        """
+        region, parameters = self._by_type[torch.float64][1], self.low.new_zeros(self.size, self.count + 1)
+        parameters[: self.count, 1:].fill_diagonal_(1)
+        found = self.bound(F.pad(objective, (0, self.count)), sides.expand(-1, self.count + 1), parameters)
+        constants = (found.value - (found.coefficients * found.point).sum(dim=0)).cpu().numpy()
+        goal, *rows = found.coefficients.T.cpu().numpy()
+        ends = torch.cat([region.centre - region.radius, region.centre + region.radius], dim=1).tolist()
+        costs, limits = np.append(goal, [MOST_MULTIPLIER] * self.count), ends + [(0, None)] * self.count
+        answer = linprog(costs, np.hstack([rows, -np.eye(self.count)]), -constants[1:], bounds=limits)
+        multipliers = torch.from_numpy(-answer.ineqlin.marginals if answer.success else np.zeros(self.count))
+        return F.pad(multipliers.clamp_min(0), (0, self.size - self.count)).to(sides)
 
     def move_planes(self, means: list[Tensor]) -> None:
         point = [each.mean(dim=1).double() for each in means]

@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from feint.certify.activations import Function
+
+Sizes = Any
+"""One for each axis of an image, or one for both."""
 
 
 @dataclass(eq=False)
@@ -38,9 +42,9 @@ class Product(Node):
 class Convolution(Product):
     """A plain one in two dimensions."""
 
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
+    stride: Sizes
+    padding: Sizes
+    dilation: Sizes
 
 
 @dataclass(eq=False)
@@ -73,10 +77,10 @@ class Activation(Node):
 
 @dataclass(eq=False)
 class MaxPool(Node):
-    kernel: Sequence[int]
-    stride: Sequence[int]
-    padding: Sequence[int]
-    dilation: Sequence[int]
+    kernel: Sizes
+    stride: Sizes
+    padding: Sizes
+    dilation: Sizes
     ceil_mode: bool
 
 

@@ -3,8 +3,10 @@
 Tensors are (neurons, columns). Each column is one linear function that is being bounded.
 """
 
+import copy
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -29,8 +31,10 @@ def as_tensor(matrix: sparse.sparray, like: Tensor) -> Tensor:
     rows = rows if rows.has_sorted_indices else rows.sorted_indices()  # a copy: the indices may be shared
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR")
-        parts = map(torch.from_numpy, (rows.indptr, rows.indices, rows.data))
-        return torch.sparse_csr_tensor(*parts, size=rows.shape, check_invariants=False).to(like)
+        starts, columns, values = map(torch.from_numpy, (rows.indptr, rows.indices, rows.data))
+        return torch.sparse_csr_tensor(starts, columns, values, size=rows.shape, check_invariants=False).to(
+            like
+        )
 
 
 def add_product(total: Tensor | None, matrix: Tensor, columns: Tensor) -> Tensor:
@@ -39,35 +43,43 @@ def add_product(total: Tensor | None, matrix: Tensor, columns: Tensor) -> Tensor
     return total.addmm_(matrix, columns)
 
 
+@dataclass
+class Part:
+    """Some of a layer's neurons."""
+
+    weights: dict[int, sparse.csr_array]
+    bias: Tensor
+
+    @cached_property
+    def matrices(self) -> dict[int, Tensor]:
+        return {source: as_tensor(each, self.bias) for source, each in self.weights.items()}
+
+    @cached_property
+    def transposes(self) -> dict[int, Tensor]:
+        return {source: as_tensor(each.T, self.bias) for source, each in self.weights.items()}
+
+
 class Subnetwork:
     """The neurons `kept` of each of the first layers, in that order. The others give 0, or are unused."""
 
-    def __init__(self, layers: Sequence[Layer], kept: Sequence[np.ndarray], like: Tensor) -> None:
+    def __init__(
+        self, layers: Sequence[Layer], kept: Sequence[np.ndarray], like: Tensor, lower: Sequence[Part] = ()
+    ) -> None:
+        """`lower` are the first parts, if they have been made before."""
         self.like, self.sizes = like, list(map(len, kept))
         self.kept = [torch.from_numpy(each).to(like.device) for each in kept]
-        self.weights = [
-            {source: matrix[own][:, kept[source]] for source, matrix in layer.weights.items()}
-            for layer, own in zip(layers, kept, strict=False)
-        ]
-        self.biases = [
-            torch.from_numpy(layer.bias[own]).to(like) for layer, own in zip(layers, kept, strict=False)
-        ]
+        self.parts = list(lower)
+        for layer, own in list(zip(layers, kept, strict=False))[len(lower) :]:
+            weights = {source: matrix[own][:, kept[source]] for source, matrix in layer.weights.items()}
+            self.parts.append(Part(weights, torch.from_numpy(layer.bias[own]).to(like)))
 
     def in_float32(self) -> "Subnetwork":
-        other = object.__new__(Subnetwork)
-        vars(other).update(like=self.like.float(), sizes=self.sizes, kept=self.kept, weights=self.weights)
-        other.biases = [bias.float() for bias in self.biases]
+        other = copy.copy(self)
+        other.like, other.parts = (
+            self.like.float(),
+            [Part(each.weights, each.bias.float()) for each in self.parts],
+        )
         return other
-
-    @cached_property
-    def matrices(self) -> list[dict[int, Tensor]]:
-        return [{source: as_tensor(each, self.like) for source, each in own.items()} for own in self.weights]
-
-    @cached_property
-    def transposes(self) -> list[dict[int, Tensor]]:
-        return [
-            {source: as_tensor(each.T, self.like) for source, each in own.items()} for own in self.weights
-        ]
 
     def backward(self, objective: Tensor, relax: Relaxation) -> tuple[Tensor, Tensor]:
         """A lower bound on objective . (the last layer's values), as input coefficients and a constant."""
@@ -77,8 +89,8 @@ class Subnetwork:
             coefficients, offset = (
                 (objective, 0) if index == last else relax(index, waiting.pop(index), waiting)
             )
-            constant += self.biases[index] @ coefficients + offset
-            for source, matrix in self.transposes[index].items():
+            constant += self.parts[index].bias @ coefficients + offset
+            for source, matrix in self.parts[index].transposes.items():
                 waiting[source] = add_product(waiting.get(source), matrix, coefficients)
             if index - 1 not in waiting:  # a side branch that this layer does not depend on
                 waiting[index - 1] = self.like.new_zeros(self.sizes[index - 1], len(constant))
@@ -89,9 +101,9 @@ class Subnetwork:
         outputs = [inputs]
         for index in range(1, len(self.sizes) - 1):
             values = None
-            for source, matrix in self.matrices[index].items():
+            for source, matrix in self.parts[index].matrices.items():
                 values = add_product(values, matrix, outputs[source])
             assert values is not None
-            activate(index, values.add_(self.biases[index][:, None]), outputs)
+            activate(index, values.add_(self.parts[index].bias[:, None]), outputs)
             outputs.append(values)
         return outputs

@@ -195,7 +195,7 @@ def _convolution(node: Convolution) -> sparse.csr_array:
     by_group = windows.int().view(shape[0], -1, weight.shape[1], windows.shape[2]).transpose(2, 3)
     numbers = by_group.repeat_interleave(len(weight) // by_group.shape[1], dim=1).numpy()
     values = np.broadcast_to(weight[:, None], numbers.shape)
-    return _sparse(*(each.reshape(-1, weight.shape[1]) for each in (numbers, values)), shape.numel())
+    return _sparse(numbers.reshape(-1, weight.shape[1]), values.reshape(-1, weight.shape[1]), shape.numel())
 
 
 def _probed(apply: Any, shape: torch.Size, output: torch.Size) -> sparse.csr_array:
@@ -214,7 +214,7 @@ def _window_members(node: MaxPool) -> list[sparse.csr_array]:
     """For each place in the window, the map that picks it. Padding repeats a real member."""
     shape, (down, across) = node.inputs[0].shape, node.shape[-2:]
     kernel, stride, padding, dilation = (
-        list(each) * (2 // len(each)) for each in (node.kernel, node.stride, node.padding, node.dilation)
+        tuple(each) * (2 // len(each)) for each in (node.kernel, node.stride, node.padding, node.dilation)
     )
     planes = _numbered(shape).view(-1, 1, *shape[-2:])
     padded = F.pad(planes, (padding[1], padding[1] + stride[1], padding[0], padding[0] + stride[0]))

@@ -85,7 +85,7 @@ class Operator:
             return first if shape == first.shape and shape[2:].numel() == 1 else None
         if name in _FUNCTIONS:
             function = _FUNCTIONS[name](**{key: value for key, value in self.named.items() if key != "self"})
-            return function and Activation([first], shape, function)
+            return Activation([first], shape, function) if function else None
         if name == "convolution":
             return self._convolution(output)
         if name in _BATCH_NORMS:

@@ -64,4 +64,4 @@ def region_of(threat: Threat, clean: Tensor) -> Box:
 
 def dot(weights: Tensor, columns: Tensor) -> Tensor:
     """Each column's sum, weighted by its own column of `weights` or by the only one."""
-    return weights[:, 0] @ columns if weights.shape[1] == 1 else (weights * columns).sum(dim=0)
+    return weights[:, 0] @ columns if weights.shape[1:] == (1,) else (weights * columns).sum(dim=0)

@@ -72,7 +72,7 @@ def vote(draw: Draw) -> int:
     for count in _batches(VOTE_DRAWS):
         answers.append(draw(count))
         classes, counts = torch.cat(answers).unique(return_counts=True)
-        first, second, *_ = [*counts.sort(descending=True).values.tolist(), 0]
+        second, first = sorted([0, *counts.tolist()])[-2:]
         if _evidence(first, first + second, 0.5) >= -math.log(VOTE_ERROR):
             break
     return int(classes[counts.argmax()])

@@ -61,9 +61,8 @@ def _translated(calls: list[_Call], last: _Call) -> Node:
     nodes = {calls[0]: Node((), calls[0].output.shape)}
     values = {nodes[calls[0]]: calls[0].output}
     for call in (call for call in calls[1:] if call in needed):
-        operator = Operator(
-            call.func, *tree_map_only(_Call, nodes.__getitem__, (call.args, call.kwargs)), values
-        )
+        args, kwargs = tree_map_only(_Call, nodes.__getitem__, (call.args, call.kwargs))
+        operator = Operator(call.func, args, kwargs, values)
         if (node := operator.node(call.output, call.place)) is None:
             name = operator.name.strip("_").removeprefix("native_")
             raise Unsupported(name + " of two values that depend on the input" * (len(operator.inputs) > 1))

@@ -28,7 +28,7 @@ class Verifier:
     def __init__(self, model: Callable[[Tensor], Tensor], images: Tensor) -> None:
         self.model, self.images = model, images
         self._graphs: dict[int, Node] = {}
-        ours = self.scores(images).float()
+        ours = self.scores(images)
         with torch.no_grad(), full_float32():
             theirs = model(images.clone())
         if not any(agree(theirs, form) for form in (ours, ours.softmax(dim=1), ours.log_softmax(dim=1))):
@@ -47,10 +47,11 @@ class Verifier:
         return zip(*(each.split(size) for each in tensors), strict=True)
 
     @torch.no_grad()
+    @full_float32()
     def scores(self, images: Tensor) -> Tensor:
-        """The graph's own, before any softmax, in float64."""
+        """The graph's own, before any softmax, in the type of `images`."""
         return torch.cat(
-            [intervals.evaluated(self._graph(len(some)), some.double()) for (some,) in self._chunks(images)]
+            [intervals.evaluated(self._graph(len(some)), some) for (some,) in self._chunks(images)]
         )
 
     def least_margins(self, images: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ class Verifier:
         _, margins = crown.bounds(
             region_of(Linf(0), first.double()), torch.zeros(1, dtype=torch.long, device=first.device)
         )
-        scores = self.scores(first)
+        scores = self.scores(first.double())
         if not torch.allclose(margins, scores[:, :1] - scores, rtol=0, atol=float(self.least_margins(first))):
             raise Unsupported("this model: its layers as matrices do not give its output")
         return crown
@@ -82,7 +83,7 @@ class Verifier:
     def linear(self, images: Tensor, labels: Tensor, threat: Threat) -> tuple[list[Bounds], Tensor]:
         """The same by CROWN, with each image's bounds on the hidden layers."""
         size = max(CROWN_NEURONS // sum(len(layer.bias) for layer in self.crown.layers), 1)
-        hidden, margins = [], []
+        hidden, margins = list[Bounds](), []
         for some, own in zip(images.split(size), labels.split(size), strict=True):
             bounds, found = self.crown.bounds(region_of(threat, some.double()), own)
             hidden += map(bounds.of, range(len(some)))
