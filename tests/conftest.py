@@ -14,3 +14,6 @@ def shared():
     if "FEINT_SHARED" not in os.environ:
         pytest.skip("set FEINT_SHARED to run the tests on real data")
     return Path(os.environ["FEINT_SHARED"]).resolve()
+
+
+os.environ.setdefault("YOLO_OFFLINE", "true")  # Ultralytics, a peer, would look for the network when imported

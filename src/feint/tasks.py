@@ -15,7 +15,9 @@ from feint.core.parts import Registry
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.task import Defence, Task
 
-NAMES = ("classification", "tracking", "flow")
+NAMES = ("classification", "tracking", "flow", "detection", "segmentation")
+_LIBRARIES = ("hf:", "torchvision:")
+"""Their names are classifiers unless another task claims them."""
 
 
 def get_task(name: str) -> Task:
@@ -40,7 +42,10 @@ def named_task(model: object) -> Task | None:
     if not isinstance(model, str):
         return None
     prefix, colon, _ = model.partition(":")
-    return next((task for task in all_tasks() if (prefix + colon).lower() in task.models), None)
+    owners = (task for task in all_tasks() if (prefix + colon).lower() in task.models)
+    first = next(owners, None)
+    shared = (prefix + colon).lower() in _LIBRARIES
+    return next((task for task in owners if task.claims_model(model)), first) if shared else first
 
 
 def load(spec: ModelSpec, data: DataSpec | None = None, task: str | None = None) -> tuple[Task, nn.Module]:
@@ -50,7 +55,8 @@ def load(spec: ModelSpec, data: DataSpec | None = None, task: str | None = None)
         spec = spec.model_copy(update={"model": _users_model(spec)})
         found = next((each for each in all_tasks() if each.claims_model(spec.model)), None)
     if task is not None:
-        if found is not None and found is not get_task(task):
+        guessed = isinstance(spec.model, Path)  # from the shape of an ONNX file's output
+        if found is not None and found is not get_task(task) and not guessed:
             raise InputError(f"'{spec.label}' is a {found.name} model, but the task is {task}")
         found = get_task(task)
     if found is None and data is not None:

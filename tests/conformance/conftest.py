@@ -25,6 +25,7 @@ class Bench:
     """Runs one task's toy. Each run is made once, with every attack unless one is named."""
 
     def __init__(self, task, folders):
+        self.task = task
         self.toy, self.folder = TOYS[task], lambda: folders.mktemp(task)
         prepared = self.toy.prepared(self.folder())
         self.attacks = {}
@@ -47,6 +48,7 @@ class Bench:
             "data": [{"path": self.data(few), "name": "data"}],
             "attacks": [self.attacks[name] for name in names or self.attacks],
             "precision": "fp32",
+            "task": self.task,
         }
         return feint.run(study | options, out)
 

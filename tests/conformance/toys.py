@@ -9,6 +9,7 @@ from torch import nn
 import feint
 from feint.core.randomness import seeded
 from tests import toys
+from tests.dense import toys as dense
 from tests.flow import scenes
 from tests.tracking import toys as clips
 
@@ -128,6 +129,24 @@ TOYS = {
         raft,
         slack=0.1,
         options={"consistent": {"target": "all"}, "apgd": {"steps": 20}, "auto": {"effort": "low"}},
+    ),
+    "detection": Toy(
+        dense.Grid,
+        lambda folder, few: dense.boxed(1 if few else 2),
+        {"linf": 4 / 255},
+        205 / 255,
+        lambda folder: (dense.Grid(), dense.boxed(1, seed=1), {}),
+        slack=0.15,
+        options={"apgd": {"steps": 10}, "dag": {"steps": 30}, "auto": {"steps": 10}},
+    ),
+    "segmentation": Toy(
+        dense.Segmenter,
+        lambda folder, few: dense.masked(1 if few else 2),
+        {"linf": 4 / 255},
+        205 / 255,
+        lambda folder: (dense.Segmenter(), dense.masked(1, seed=1), {}),
+        slack=0.1,
+        options={"apgd": {"steps": 10}, "sea": {"steps": 10}, "auto": {"steps": 20}},
     ),
     "tracking": Toy(
         Tracker,

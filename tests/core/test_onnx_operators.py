@@ -7,6 +7,7 @@ import pytest
 import torch
 import torchvision
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import feint
 from feint.core.errors import InputError
@@ -17,7 +18,7 @@ onnx = pytest.importorskip("onnx")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 MODULES = """argmax attention convtranspose depthtospace gatherelements gathernd gridsample groupnormalization
-reduceprod reducesumsquare resize rmsnormalization scatternd size spacetodepth swish upsample xor"""
+reduceprod reducesumsquare resize rmsnormalization scatternd size spacetodepth swish topk upsample xor"""
 
 
 @pytest.mark.parametrize("module", MODULES.split())
@@ -34,7 +35,7 @@ def test_an_operator_passes_its_own_test_cases_or_refuses_them(tmp_path, module)
             case.model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), value.name))
         onnx.save(case.model, tmp_path / "a.onnx")
         try:
-            ours = load_onnx(tmp_path / "a.onnx")(torch.tensor(inputs[0])).detach().numpy()
+            ours = tree_leaves(load_onnx(tmp_path / "a.onnx")(torch.tensor(inputs[0])))[0].detach().numpy()
         except InputError as error:
             assert "not supported" in str(error), case.name
             continue

@@ -49,7 +49,7 @@ def test_the_time_grows_with_the_steps_and_allows_for_early_stops():
 
 @pytest.mark.parametrize("task", TOYS)
 def test_every_task_can_be_checked(task, tmp_path):
-    found = feint.check(TOYS[task].model(lambda pixels: pixels), TOYS[task].data(tmp_path, True))
+    found = feint.check(TOYS[task].model(lambda pixels: pixels), TOYS[task].data(tmp_path, True), task=task)
     assert found.facts["Task"] == task and found.gradients and found.metrics
     assert all(0 < least <= most for least, most in found.seconds.values())
     assert all(label != "none" for _, label, _ in found.examples)

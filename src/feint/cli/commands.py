@@ -84,13 +84,11 @@ _subject = _options(
         "--model-option", "options", multiple=True, metavar="KEY=VALUE", help="A setting of the model's own."
     ),
     click.option("--split", metavar="NAME", help="The part of the data set to use."),
-    click.option("--labels", metavar="PATH", help="A label file for a flat folder, or label maps for flow."),
+    click.option("--labels", metavar="PATH", help="A file of labels or boxes, or a folder of masks."),
     click.option("--label-column", metavar="NAME", help="The column or entry that holds the class."),
     click.option("--label-order", metavar="ORDER", help="names, index, from-1, background or sorted."),
     click.option("--box", metavar="X,Y,W,H", help="The target in a video's first frame."),
-    click.option(
-        "--task", metavar="NAME", help="classification, tracking or flow, where it does not follow."
-    ),
+    click.option("--task", metavar="NAME", help="Such as segmentation or flow, where it does not follow."),
 )
 _threat = _options(
     click.option(

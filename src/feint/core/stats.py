@@ -51,6 +51,17 @@ def bootstrap_pooled(items: Sequence[T], statistic: Callable[[Sequence[T]], floa
     return _percentiles(float(statistic(items)), draws, len(items))
 
 
+def bootstrap_weighted(
+    n: int, statistics: Callable[[np.ndarray], np.ndarray], resamples: int = RESAMPLES
+) -> list[Estimate]:
+    """The same for figures that can pool weighted items: from (draws, n) weights to (figures, draws)."""
+    draws = np.random.default_rng(0).multinomial(
+        n, np.full(n, 1 / n), resamples if n >= FEWEST_RESAMPLED else 0
+    )
+    figures = statistics(np.vstack([np.ones(n), draws]))
+    return [_percentiles(float(each[0]), each[1:], n) for each in figures]
+
+
 def maximum(values: Sequence[float]) -> Estimate:
     """The largest value. Resampling cannot give it an interval."""
     return Estimate(value=max(values), n=len(values))

@@ -115,6 +115,29 @@ class Momentum(StepRule):
         return at.confine(at.inputs.add(direction, alpha=self.size(at.done)))
 
 
+@dataclass
+class Adaptive(StepRule):
+    """Adam's step: a value moves by the whole step only where its gradient has kept its sign.
+
+    Where many outputs pull on each value, that settles far better than sign steps do.
+    """
+
+    size: Schedule
+    decays: tuple[float, float] = (0.6, 0.9)
+    moments: tuple[Tensor, Tensor] | None = None
+
+    def move(self, at: Point) -> Tensor:
+        gradient = at.threat.masked(at.gradient)
+        gradient = scaled_by(gradient, mean_abs(gradient))
+        mean, square = self.moments or (gradient, gradient.square())
+        self.moments = mean, square = (
+            gradient.lerp(mean, self.decays[0]),
+            gradient.square().lerp(square, self.decays[1]),
+        )
+        direction = mean / (square.sqrt() + 1e-12) if at.threat.box else at.threat.direction(mean)
+        return at.confine(at.inputs.add(direction, alpha=self.size(at.done)))
+
+
 class AutoStep(StepRule):
     """APGD's rule (Croce and Hein 2020, arXiv:2003.01690).
 

@@ -209,7 +209,7 @@ class Task(ABC):
 
     @abstractmethod
     def claims_model(self, model: object) -> bool:
-        """Whether a user's object is recognisably a model of this task."""
+        """Whether a user's object or file, or a library's name, is recognisably a model of this task."""
 
     @abstractmethod
     def claims_data(self, spec: DataSpec) -> bool:

@@ -108,7 +108,8 @@ def in_sentence(label: str) -> str:
 
 
 def heading(label: str) -> str:
-    return label[:1].upper() + label[1:]
+    """With a leading capital, unless it starts like mAP."""
+    return label if label[1:2].isupper() else label[:1].upper() + label[1:]
 
 
 def some(names: Iterable[str], limit: int = 3, between: str = ", ") -> str:

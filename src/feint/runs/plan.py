@@ -201,7 +201,7 @@ def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
             attack=attack.label + key.attack.suffix,
             defence=victim.defence.label + key.defence.suffix if victim.defence and key.defence else None,
             settings=run.settings,
-            goal=run.goal,
+            goal=run.scope,
             access=run.access,
         )
         return Job(spec, victim, source, run, threat, limit)

@@ -17,10 +17,10 @@ import safetensors.numpy
 import torch
 from safetensors import SafetensorError, safe_open
 
-from feint.classification.data.class_files import read_classes
 from feint.classification.data.columns import image_and_label, label_title, unread
 from feint.classification.data.sources import Arrays, Request
 from feint.core.errors import InputError
+from feint.core.io.class_files import read_classes
 from feint.core.io.files import child, entries, pinned, replacing
 from feint.core.io.splits import TRAINING, is_split
 

@@ -5,8 +5,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 
-from feint.classification.data.class_files import numbered_names, read_classes
 from feint.core.errors import InputError, unknown
+from feint.core.io.class_files import numbered_names, read_classes
 
 __all__ = ["class_number", "imagenet_classes", "match_classes", "read_classes", "wordnet_ids"]
 

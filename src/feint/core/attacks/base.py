@@ -28,7 +28,7 @@ class Attack(Part):
         raise NotImplementedError
 
     @property
-    def goal(self) -> dict[str, str]:
+    def scope(self) -> dict[str, str]:
         """What it aims at and may touch, beyond its threat. Only equal goals share a worst case."""
         return {}
 

@@ -59,10 +59,10 @@ def image_size(path: Path) -> tuple[int, int]:
         return file.height, file.width
 
 
-def open_image(source: Path | io.BytesIO, name: str = "") -> Image.Image:
+def open_image(source: Path | io.BytesIO, name: str = "", *, upright: bool = True) -> Image.Image:
     """A photo as upright 8-bit RGB. Alpha is dropped, as the usual training loaders drop it."""
     with _opened(source, name or source) as file:
-        return as_rgb(ImageOps.exif_transpose(file))
+        return as_rgb(ImageOps.exif_transpose(file) if upright else file.copy())
 
 
 def as_rgb(image: Image.Image) -> Image.Image:

@@ -50,3 +50,20 @@ def _upright(pixels: np.ndarray, matrix: Any) -> np.ndarray:
 def count_frames(path: Path) -> int:
     """The number of frames, by decoding them: containers' own counts are often absent or wrong."""
     return sum(1 for _ in read_frames(path))
+
+
+class Frames:
+    """A video's frames by number. Reading them in order decodes it once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._frames: Iterator[tuple[int, Tensor]] = iter(())
+        self._held: dict[int, Tensor] = {}
+
+    def __call__(self, wanted: int) -> Tensor:
+        if not self._held or wanted < min(self._held):
+            self._frames, self._held = enumerate(read_frames(self.path)), {}
+        while wanted not in self._held:
+            number, self._held[number] = next(self._frames)
+            self._held.pop(number - 2, None)
+        return self._held[wanted]

@@ -313,6 +313,13 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return x.gather(axis, indices.to(x.device).long() % x.shape[axis])
 
 
+def top_k(x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, ...]:
+    """ONNX gives the first of equal values, which `torch.topk` does not promise."""
+    return tuple(
+        each.narrow(axis, 0, int(k)) for each in x.sort(dim=axis, descending=bool(largest), stable=True)
+    )
+
+
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     if mode == "DCR":
         x = x.unflatten(1, (blocksize**2, -1)).transpose(1, 2).flatten(1, 2)
@@ -438,6 +445,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "Squeeze": lambda x, axes=None: x.squeeze() if axes is None else x.squeeze(_listed(axes)),
     "Swish": lambda x, *, alpha=1.0: x * (alpha * x).sigmoid(),
     "Tile": lambda x, repeats: x.repeat(repeats.tolist()),
+    "TopK": top_k,
     "Transpose": lambda x, *, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),
     "Unsqueeze": unsqueeze,
     "Upsample": upsample,

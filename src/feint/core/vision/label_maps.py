@@ -78,7 +78,7 @@ class Labels:
 
     def read(self, names: Sequence[str], size: Sequence[int]) -> Tensor | None:
         """One pair's labels, (1, H, W)."""
-        maps = [_fitted(self._decode(path), size, path) for path in self.files(names).values()]
+        maps = [fitted(self._decode(path), size, path) for path in self.files(names).values()]
         if len(maps) < 2:
             return maps[0] if maps else None
         semantic, instance = maps
@@ -120,7 +120,7 @@ def read_mask(path: Path, size: Sequence[int]) -> Tensor:
     """Where a picture is not black, (1, H, W)."""
     values = np.atleast_3d(_stored(path)).max(axis=2)
     lossy = path.suffix.lower() in (".jpg", ".jpeg", ".jfif", ".webp", ".avif")
-    return _fitted(values > (127 if lossy else 0), size, path)
+    return fitted(values > (127 if lossy else 0), size, path)
 
 
 def _stored(path: Path) -> np.ndarray:
@@ -151,7 +151,7 @@ def _ids_of_colours(colours: np.ndarray, path: Path) -> np.ndarray:
     return ids
 
 
-def _fitted(values: np.ndarray, size: Sequence[int], path: Path) -> Tensor:
+def fitted(values: np.ndarray, size: Sequence[int], path: object) -> Tensor:
     """A map at the frames' size, by nearest neighbour."""
     (height, width), (rows, columns) = size, values.shape
     if abs(rows * width / (columns * height) - 1) > 0.02:

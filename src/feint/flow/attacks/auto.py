@@ -8,9 +8,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from feint.core.attacks.checked import checked_against_noise
 from feint.core.attacks.objective import Objective
 from feint.core.attacks.search import SearchResult
-from feint.core.attacks.surrogates import with_bpda
 from feint.core.parts import Number
 from feint.core.steps import Momentum, Point, StepRule, constant
 from feint.core.threats import Threat
@@ -24,7 +24,6 @@ TARGETED_CAP = 8 / 255
 HELD_SHARE = 0.3  # of the off-target shift that the first, unrestrained step causes
 EARLY = Approximation(depth=0.5, through=True)
 DECAY = 0.75
-CLEAR_OF_NOISE = 3  # a sound gradient shifts the flow by more than this many times what noise does
 SHORTEST_SCHEDULE = 20  # a shorter search is the start of one this long: it has no time to settle
 
 
@@ -129,21 +128,10 @@ class Auto(FlowAttack):
         return (steps := EFFORTS[self.effort].steps), steps
 
     def run(self, problem: FlowProblem) -> SearchResult:
-        if problem.engine.fault:
-            problem = with_bpda(problem, problem.engine.fault) or problem
-        found = self._search(problem)
-        if found.fooled or found.zero_gradient:
-            return found
-        noise = SearchResult.at(problem.threat.snap(problem.clean, problem.random_start(surface=True)))
-        shift, chance = problem.damage(found.inputs), problem.damage(noise.inputs)
-        unmoved = (found.inputs == problem.clean).flatten(2).all(dim=2).any()
-        doubted = not problem.engine.fault and (unmoved or shift < CLEAR_OF_NOISE * chance)
-        if doubted and (repaired := with_bpda(problem, None)):
-            again = self._search(repaired)
-            if again.fooled or problem.damage(again.inputs) > shift:
-                found, shift = again, problem.damage(again.inputs)
-                problem.log.notes.append("A surrogate gradient did better than the model's own.")
-        return noise if chance > shift and not found.fooled else found
+        def left_a_frame_alone(found: SearchResult) -> bool:
+            return bool((found.inputs == problem.clean).flatten(2).all(dim=2).any())
+
+        return checked_against_noise(problem, self._search, 0, left_a_frame_alone)
 
     def _search(self, problem: FlowProblem) -> SearchResult:
         directions, early, late = EFFORTS[self.effort]

@@ -42,7 +42,7 @@ class FlowAttack(Attack):
         return 2 if self.frames == "both" or (self.frames is None and self.target == "all") else 1
 
     @property
-    def goal(self) -> dict[str, str]:
+    def scope(self) -> dict[str, str]:
         return {"target": self.target, "perturb": self.perturb, "frames": str(self.frame_count)}
 
     def restricted(self, threat: Threat) -> Threat:

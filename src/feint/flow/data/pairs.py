@@ -2,7 +2,7 @@
 
 import shutil
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -168,16 +168,10 @@ class VideoPairs(Pairs):
         ids = [f"{number:06d}" for number in range(video.count_frames(path) - 1)]
         super().__init__(ids, Labels(None, labels), truth=False)
         self.path, self._fingerprint = path, files.digest([path])
-        self._frames: Iterator[tuple[int, Tensor]] = iter(())
-        self._held: dict[int, Tensor] = {}
+        self._frames = video.Frames(path)
 
     def _load(self, position: int) -> tuple[Tensor, Tensor, None]:
-        if not self._held or position < min(self._held):
-            self._frames, self._held = enumerate(video.read_frames(self.path)), {}
-        while position + 1 not in self._held:
-            number, self._held[number] = next(self._frames)
-            self._held.pop(number - 2, None)
-        return checked_pixels(self._held[position]), checked_pixels(self._held[position + 1]), None
+        return checked_pixels(self._frames(position)), checked_pixels(self._frames(position + 1)), None
 
     def _content(self, position: int) -> str:
         return self._fingerprint

@@ -1,0 +1,164 @@
+"""Masks whose numbers are one model's outputs."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from feint.core.errors import InputError
+from feint.core.io.files import safe_name
+from feint.core.vision.label_maps import fitted
+from feint.dense.classes import outputs_by_name, spelt
+from feint.dense.data import DenseData, Truth
+from feint.dense.listing import Listing
+from feint.dense.model import Size
+from feint.segmentation.data.layouts import IGNORED
+from feint.segmentation.models import Segmenter
+
+UNSCORED, INVALID = -1, -2
+SAMPLE, ORDER_SAMPLE = 64, 2
+MAX_LOGITS = 400_000_000
+_VOID = ("void", "unlabelled", "unlabeled", "ignore", "ignored")
+
+
+@dataclass
+class Mask(Truth):
+    labels: Tensor
+    """(1, H, W), `UNSCORED` where a pixel does not count."""
+
+    def cropped(self, top: int, left: int, height: int, width: int) -> Self:
+        return type(self)(self.labels[:, top : top + height, left : left + width].contiguous())
+
+    def mirrored(self, width: int) -> Self:
+        return type(self)(self.labels.flip(-1))
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(self.labels.to(device))
+
+
+class Masks(DenseData):
+    def __init__(
+        self, listing: Listing, model: Segmenter, order: str | None, *, training: bool = False
+    ) -> None:
+        super().__init__(listing, model, order)
+        first = self.output(0)
+        self.outputs = first.shape[1]
+        if model.classes and len(model.classes) != self.outputs:
+            raise InputError(f"the model has {self.outputs} outputs, but {len(model.classes)} class names")
+        self.names = list(model.classes or map(str, range(self.outputs)))
+        if self.labelled:
+            self.to_output = self._mapping(
+                order or ("from-1" if listing.counts_from_1 and self.outputs < 151 else None)
+            )
+            if not (order or training or listing.counts_from_1):
+                self._check_order(first)
+
+    def _stored(self, position: int) -> np.ndarray:
+        assert self.listing.annotation is not None
+        values = np.asarray(
+            given.cpu() if isinstance(given := self.listing.annotation(position), Tensor) else given
+        )
+        values = values[0] if values.ndim == 3 and len(values) == 1 else values
+        if values.ndim != 2 or (values != values.round()).any():
+            raise InputError(
+                f"the mask of {self.ids[position]} must hold a class number for each pixel, (H, W)"
+            )
+        return np.where(values < 0, IGNORED, values).astype(np.int64)  # PyTorch ignores -100 or -1
+
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        """The pixels with each stored number, in a sample of the masks."""
+        positions = np.unique(np.linspace(0, len(self.ids) - 1, SAMPLE).astype(int)).tolist()
+        values = (self._stored(position).ravel().clip(0, 2**16 - 1) for position in positions)
+        return np.sum([np.bincount(each, minlength=2**16) for each in values], axis=0)
+
+    @cached_property
+    def frequencies(self) -> Tensor:
+        """Each output's share of the scored pixels."""
+        if not self.labelled:
+            return torch.full((self.outputs,), 1 / self.outputs)
+        scored = self.to_output >= 0
+        counts = np.bincount(self.to_output[scored], self._counts[scored], self.outputs)
+        return torch.from_numpy(counts / max(counts.sum(), 1)).float()
+
+    def _mapping(self, order: str | None) -> np.ndarray:
+        """From a stored number to an output."""
+        if order not in (None, "names", "index", "from-1"):
+            raise InputError(f"--label-order {order} does not suit masks; choose from names, index, from-1")
+        table, names, known = np.full(2**16, INVALID), self.listing.names, self.model.classes
+        table[IGNORED] = UNSCORED
+        if order == "names" or (names and known and not order):
+            if not (names and known):
+                raise InputError(
+                    "--label-order names needs names on both sides: --classes, and a classes.txt"
+                )
+            outputs = outputs_by_name(names, known)
+            for name in (
+                n for n, at in zip(names, outputs, strict=True) if at is None and spelt(n) not in _VOID
+            ):
+                raise InputError(
+                    f"the model has no class called '{name}'; if the masks hold its outputs' numbers all the "
+                    "same, give --label-order index"
+                )
+            table[: len(names)] = [UNSCORED if at is None else at for at in outputs]
+            count = len(names)
+        else:
+            start, count = int(order == "from-1"), self.outputs + (order == "from-1")
+            if names and not order and len(names) - (spelt(names[-1]) in _VOID) != self.outputs:
+                raise InputError(
+                    f"the data has {len(names)} classes and the model {self.outputs} outputs; name those with "
+                    "--classes, or give --label-order index"
+                )
+            table[:count] = [UNSCORED] * start + list(range(self.outputs))
+            if names and not known and len(own := names[start:count]) == self.outputs:
+                self.names = list(own)
+        if self.outputs == 2 and set(np.flatnonzero(self._counts)) == {0, IGNORED}:
+            table[IGNORED] = 1
+            self.notes = [*self.notes, "The masks are black and white; white is read as class 1."]
+        elif table[count] == INVALID and self._counts[count]:
+            table[count] = UNSCORED
+            self.notes = [*self.notes, f"Pixels marked {count}, one past the last class, are not scored."]
+        return table
+
+    def _check_order(self, first: Tensor) -> None:
+        """Refuse masks that plainly count from 1."""
+        hits = np.zeros(2)
+        for position in range(min(len(self.ids), ORDER_SAMPLE)):
+            answer = (self.output(position) if position else first).argmax(dim=1)[0].cpu().numpy()
+            stored = fitted(self._stored(position), answer.shape, f"the mask of {self.ids[position]}")[
+                0
+            ].numpy()
+            hits += [
+                (self.to_output[stored.clip(0, 2**16 - 1)] == answer).mean(),
+                (stored - 1 == answer).mean(),
+            ]
+        if hits[1] > 3 * hits[0] and hits[1] > 0.3 * ORDER_SAMPLE:
+            raise InputError(
+                "the model's answers fit the masks far better if 1 is output 0, and 0 is not scored; give "
+                "--label-order from-1, or --label-order index to keep 0 as output 0"
+            )
+
+    def truth(self, position: int, size: Size, shrunk: Size) -> Mask:
+        name = self.ids[position]
+        if shrunk[0] * shrunk[1] * self.outputs > MAX_LOGITS:
+            raise InputError(f"image {name} has over {MAX_LOGITS:,} scores; scale it and its mask down first")
+        labels = self.to_output[(stored := self._stored(position)).clip(0, 2**16 - 1)]
+        if (labels == INVALID).any():
+            raise InputError(
+                f"the mask of {name} holds {stored[labels == INVALID][0]}, but the model has {self.outputs} classes; "
+                f"number them from 0, and mark pixels that are not scored with {IGNORED}"
+            )
+        return Mask(fitted(labels, shrunk, f"the mask of {name}"))
+
+    def annotation_digest(self, position: int) -> bytes:
+        return self._stored(position).tobytes()
+
+    def save_annotation(self, position: int, folder: Path) -> None:
+        (folder / "masks").mkdir(exist_ok=True)
+        (path := folder / "masks" / f"{safe_name(self.ids[position])}.png").unlink(missing_ok=True)
+        Image.fromarray(self._stored(position).astype(np.uint16)).save(path)
