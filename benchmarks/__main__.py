@@ -18,6 +18,7 @@ MODULES = (
     "tracking",
     "tracking_unmodified",
     "flow",
+    "dense",
     "training",
     "training_defences",
     "scale",

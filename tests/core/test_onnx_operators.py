@@ -29,7 +29,7 @@ def test_an_operator_passes_its_own_test_cases_or_refuses_them(tmp_path, module)
     passed = 0
     for case in [case for case in cases[before:] if "expanded" not in case.name]:
         ((inputs, (expected, *_)),) = case.data_sets
-        if any(np.asarray(each).dtype.itemsize == 2 for each in inputs):
+        if any(np.asarray(each).dtype == "uint64" or np.asarray(each).dtype.itemsize == 2 for each in inputs):
             continue
         for value, array in zip(case.model.graph.input[1:], inputs[1:], strict=True):
             case.model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), value.name))

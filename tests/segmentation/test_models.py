@@ -121,3 +121,29 @@ def test_espnet_has_its_published_figures(shared):
     assert [metrics[f"clean_{name}"].value for name in ("miou", "pixel_accuracy")] == pytest.approx(
         [0.5797, 0.8956], abs=1e-4
     )
+
+
+@torch.no_grad()
+def test_mask2former_gives_its_own_map(tmp_path):
+    import transformers
+
+    stages = {"embedding_size": 8, "hidden_sizes": [8] * 4, "depths": [1] * 4, "out_indices": [1, 2, 3, 4]}
+    widths = dict.fromkeys(("hidden_dim", "feature_size", "mask_feature_size", "dim_feedforward"), 32)
+    layers = {
+        "encoder_layers": 1,
+        "decoder_layers": 2,
+        "encoder_feedforward_dim": 32,
+        "num_queries": 6,
+        "init_std": 1.0,
+    }
+    with seeded(0):
+        backbone = transformers.ResNetConfig(**stages)
+        config = transformers.Mask2FormerConfig(backbone_config=backbone, num_labels=4, **widths, **layers)
+        (network := transformers.Mask2FormerForUniversalSegmentation(config).eval()).save_pretrained(tmp_path)
+    (processor := transformers.Mask2FormerImageProcessor(size={"height": 64, "width": 96})).save_pretrained(
+        tmp_path
+    )
+    output = network(pixel_values=processor(PHOTO, return_tensors="pt")["pixel_values"])
+    (theirs,) = processor.post_process_semantic_segmentation(output, [(64, 96)])
+    ours = feint.load_model(f"hf:{tmp_path}")(to_tensor(PHOTO)[None]).argmax(dim=1)[0]
+    assert len(theirs.unique()) > 1 and (ours == theirs).float().mean() > 0.97

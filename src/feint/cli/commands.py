@@ -175,7 +175,7 @@ def main() -> None:
 @main.command()
 @_out
 def demo(out: Path | None) -> None:
-    """Run all three tasks on built-in samples."""
+    """Attack a classifier, a tracker and a flow model on built-in samples."""
     from feint.demo import studies
 
     with tempfile.TemporaryDirectory() as samples:
