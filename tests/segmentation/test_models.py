@@ -139,7 +139,11 @@ def test_mask2former_gives_its_own_map(tmp_path):
     with seeded(0):
         backbone = transformers.ResNetConfig(**stages)
         config = transformers.Mask2FormerConfig(backbone_config=backbone, num_labels=4, **widths, **layers)
-        (network := transformers.Mask2FormerForUniversalSegmentation(config).eval()).save_pretrained(tmp_path)
+        network = transformers.Mask2FormerForUniversalSegmentation(config).eval()
+        for name, weight in network.named_parameters():  # or every query would give the same
+            if weight.ndim > 1:
+                weight.normal_(std=10 if "queries" in name else 2 / weight[0].numel() ** 0.5)
+        network.save_pretrained(tmp_path)
     (processor := transformers.Mask2FormerImageProcessor(size={"height": 64, "width": 96})).save_pretrained(
         tmp_path
     )

@@ -13,6 +13,7 @@ from feint.dense.model import DenseModel
 
 Score = Literal["logit", "probability"]
 _KEYS = ("logits", "out")
+_QUERY_SIZE = (384, 384)  # at which transformers combines the masks
 
 
 class Segmenter(DenseModel):
@@ -36,8 +37,8 @@ class Segmenter(DenseModel):
     def _maps(self, output: Any, images: Tensor) -> Tensor:
         if hasattr(output, "masks_queries_logits"):  # Mask2Former: a class and a mask for each query
             classes = output.class_queries_logits.softmax(dim=-1)[..., :-1]
-            shares = torch.einsum("bqk,bqhw->bkhw", classes, output.masks_queries_logits.sigmoid())
-            return (shares + 1e-12).log()
+            masks = F.interpolate(output.masks_queries_logits, _QUERY_SIZE, mode="bilinear").sigmoid()
+            return (_at_size(torch.einsum("bqk,bqhw->bkhw", classes, masks), images) + 1e-12).log()
         named = output._asdict() if hasattr(output, "_asdict") else output
         named = dict(enumerate(named)) if isinstance(named, tuple | list) else named
         if isinstance(named, Mapping):
