@@ -44,7 +44,13 @@ class Branches(nn.Module):
         return F.interpolate(joined.flip(2), scale_factor=2, mode="bilinear").mean(dim=3).unsqueeze(3)
 
 
+class Scaled(nn.Module):
+    def forward(self, maps):
+        return torch.addcmul(maps, torch.tensor([1.0, -3, 0, 2]).view(4, 1, 1), maps.relu(), value=-0.5)
+
+
 MIDDLES = {
+    "adaptive max pool": lambda active: [Scaled(), nn.AdaptiveMaxPool2d((2, 1)), active()],
     "plain": lambda active: [nn.Conv2d(4, 4, 3, 2), active()],
     "batch norm": lambda active: [nn.Conv2d(4, 4, 2, dilation=2, groups=2), nn.BatchNorm2d(4), active()],
     "residual": lambda active: [Residual(nn.Conv2d(4, 4, 3, 1, 1), active(), nn.Conv2d(4, 4, 1)), active()],

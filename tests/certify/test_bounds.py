@@ -144,3 +144,26 @@ def test_images_that_a_solver_breaks_are_never_proved(shared, monkeypatch):
     data = tiny.images[zoo.SOLVER_BREAKS], tiny.labels[zoo.SOLVER_BREAKS]
     run = feint.evaluate(tiny.model, data, "none", eps=0.3, certify="auto:seconds=0.5")
     assert run.metrics["certified_accuracy"].value == 0
+
+
+def test_a_traced_network_has_its_modules_bounds():
+    model, images, labels = network(0, "transposed")
+    own, traced = (Verifier(each, images) for each in (model, torch.jit.trace(model, images)))
+    assert torch.allclose(*(each.linear(images, labels, Linf(0.03))[1] for each in (own, traced)))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        nn.AvgPool2d(1, divisor_override=-2),
+        nn.AdaptiveMaxPool2d(4),
+        lambda maps: maps.clamp(min=torch.tensor([0, 0.5]).view(2, 1, 1)),
+        lambda maps: maps.clamp(0.7, 0.2),
+        lambda maps: (torch._foreach_clamp_max_([maps := maps.clone()], 2), maps)[1],
+    ],
+)
+def test_a_step_without_a_sound_rule_is_refused(step):
+    model = nn.Flatten()
+    model.register_forward_pre_hook(lambda _, given: step(*given))
+    with pytest.raises(feint.InputError, match="bounds cannot pass"):
+        Verifier(model, network(0)[1])

@@ -10,6 +10,7 @@ from feint.certify.regions import region_of
 from feint.certify.tracing import trace
 from feint.core.randomness import seeded
 from feint.core.threats import Linf
+from tests import toys
 
 
 def build():
@@ -63,3 +64,13 @@ def test_the_bounds_gradient_takes_in_the_batch_statistics():
             weight.data += step * direction
             values.append(total().item())
         assert (values[0] - values[1]) / 2e-6 == pytest.approx(weight.grad.norm().item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("recipe", [{"loss": "ibp"}, {"attack": "fgsm"}])
+def test_a_scripted_model_is_trained_as_its_module_is(recipe, tmp_path):
+    model = toys.linear().requires_grad_()
+    trained = []
+    for name, given in (("plain", model), ("scripted", torch.jit.script(model))):
+        folder = feint.train(given, toys.labelled(model), eps=0.01, epochs=2, out=tmp_path / name, **recipe)
+        trained.append(feint.load_model(toys.linear(), weights=folder).state_dict())
+    torch.testing.assert_close(*trained)

@@ -37,9 +37,9 @@ _FUNCTIONS: dict[str, Callable[..., Function | None]] = {
     "_prelu_kernel": lambda weight: leaky(weight),
     "abs": lambda: leaky(-1.0),
     "hardtanh": lambda min_val, max_val: clamped(min_val, max_val),
-    "clamp": lambda min, max: clamped(*(None if end is None else float(end) for end in (min, max))),
-    "clamp_min": lambda min: clamped(float(min), None),
-    "clamp_max": lambda max: clamped(None, float(max)),
+    "clamp": lambda min, max: _between(min, max),
+    "clamp_min": lambda min: _between(min, None),
+    "clamp_max": lambda max: _between(None, max),
     "hardsigmoid": lambda: PiecewiseLinear([(-3.0, 1 / 6), (3.0, -1 / 6)]),
     "sigmoid": lambda: Smooth(torch.sigmoid, 0.1),
     "tanh": lambda: Smooth(torch.tanh, 0.77),
@@ -67,13 +67,13 @@ class Operator:
     def node(self, output: Tensor, place: int | None) -> Node | None:
         """The node for an output, which is at `place` if there are several. None if there is no rule."""
         name, shape, first = self.name, output.shape, self.args[0]
-        if not output.is_floating_point():
+        if not output.is_floating_point() or (self.named.get("divisor_override") or 0) < 0:
             return None
         if name in _REARRANGING | _REPEATING | _AVERAGING:
             return self._linear(shape, place)
         if place:
             return None
-        if name in ("add", "sub", "rsub", "mul", "div", "neg"):
+        if name in ("add", "sub", "rsub", "mul", "div", "neg", "addcmul"):
             return self._arithmetic(output)
         if name in ("mm", "addmm"):
             return self._matrix_product(output)
@@ -86,13 +86,16 @@ class Operator:
         if name in _FUNCTIONS:
             function = _FUNCTIONS[name](**{key: value for key, value in self.named.items() if key != "self"})
             return Activation([first], shape, function) if function else None
-        if name == "convolution":
+        if name in ("convolution", "_convolution"):  # the second is what torch.jit.trace records
             return self._convolution(output)
         if name in _BATCH_NORMS:
             return self._batch_norm(shape)
         if name in ("max_pool2d", "max_pool2d_with_indices"):
             kernel, stride, padding, dilation, ceil_mode = list(self.named.values())[1:]
             return MaxPool([first], shape, kernel, stride or kernel, padding, dilation, ceil_mode)
+        if name == "adaptive_max_pool2d":
+            kernel, rest = zip(*map(divmod, first.shape[-2:], shape[-2:]), strict=True)
+            return None if any(rest) else MaxPool([first], shape, kernel, kernel, (0,), (1,), False)
         if name in ("_softmax", "_log_softmax") and shape[self.named["dim"]] == shape[1:].numel():
             return Softmax([first], shape)
         return None
@@ -122,6 +125,9 @@ class Operator:
                 terms = [(first, -1)]
             case "mul" if len(self.inputs) == 1:
                 terms = [(first, second) if isinstance(first, Node) else (second, first)]
+            case "addcmul" if sum(isinstance(each, Node) for each in self.args[1:]) == 1:
+                live, scale = sorted(self.args[1:3], key=lambda each: not isinstance(each, Node))
+                terms = [(first, 1), (live, _exact(scale, output) * self.named["value"])]
             case "div" if not isinstance(second, Node) and not self.named.get("rounding_mode"):
                 terms = [(first, 1 / _exact(second, output))]
             case _:
@@ -138,8 +144,8 @@ class Operator:
         return _affine([(product, self.named["alpha"]), (self.args[0], self.named["beta"])], output)
 
     def _convolution(self, output: Tensor) -> Node:
-        first, weight, bias, stride, padding, dilation, transposed, _, _ = self.args
-        settings = self.args[3:]
+        first, weight, bias, stride, padding, dilation, transposed = self.args[:7]
+        settings = self.args[3:9]
 
         def multiply(values: Tensor, weight: Tensor) -> Tensor:
             return torch.convolution(values, weight, None, *settings)
@@ -161,6 +167,13 @@ class Operator:
         scale = scale if named["weight"] is None else scale * named["weight"]
         shift = (0 if named["bias"] is None else named["bias"]) - mean * scale
         return Affine([first], shape, [_by_channel(scale, len(shape))], _by_channel(shift, len(shape)))
+
+
+def _between(low: Any, high: Any) -> Function | None:
+    if any(isinstance(end, Tensor) and end.numel() > 1 for end in (low, high)):
+        return None
+    low, high = (None if end is None else float(end) for end in (low, high))
+    return clamped(low, high) if None in (low, high) or low <= high else None
 
 
 def _exact(constant: Any, like: Tensor) -> Tensor:

@@ -117,6 +117,8 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if func._schema.is_mutable and not (name.endswith("_") or "batch_norm" in name):
             raise Unsupported(f"{name} with an out= tensor")
+        if func._schema.is_mutable and not isinstance(args[0], Tensor):
+            raise Unsupported(name.strip("_"))
         sources, named = tree_map_only(Tensor, self.source, (args, kwargs))
         overwrites = name.endswith("_") and torch.Tag.inplace_view not in func.tags
         if overwrites:

@@ -59,6 +59,8 @@ class Finding:
                 return f"On {result.data}, with no attack, {what} is {worst.figure} {interval}."
             start = f" from {worst.clean} when clean" if worst.clean else ""
             attack = attack_and_budget(result)
+            if PROVED[0] in result.metrics:  # the prover finds counterexamples too
+                attack += ", with any counterexample from the proofs,"
             return f"On {result.data}, {attack} takes {what}{start} to {worst.figure} {interval}."
         where = f"On {result.data} " + (f"at {result.budget}" if attacked(result) else "with no attack")
         if best.figure.merit == worst.figure.merit:

@@ -85,6 +85,8 @@ def _training_task(
     else:
         task, model = tasks.load(spec, data, task_name)
     model = (model if named else copy.deepcopy(model)).to(distributed.device).float()
+    for weight in (weight for weight in model.parameters() if not weight.is_leaf):
+        weight.detach_().requires_grad_()  # TorchScript copies weights as results of the originals
     training_task: TrainingTask = _training_module(task).training_task(
         task, model, task.open_data(data, model, training=True), recipe
     )

@@ -363,7 +363,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Mul": torch.mul,
     "Or": torch.logical_or,
     "Pow": lambda x, power: x ** (power if power.ndim or not power.is_cpu else power.item()),
-    "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x),
+    "PRelu": lambda x, slope: x.relu() - (-x).relu() * slope,
     "Sub": torch.sub,
     "Sum": torch.add,
     "Xor": torch.logical_xor,
