@@ -55,7 +55,8 @@ def yolo(root, images="images/val", entry=None, polygons=False):
 def voc(root, images="JPEGImages", annotations="Annotations"):
     for index, objects in each_photo(root / images):
         parts = (
-            f"<object><name>{NAMES[label]}</name><part><bndbox><xmin>1</xmin></bndbox></part><bndbox><xmin>{a + 1}"
+            f"<object><name>{NAMES[label]}</name><part><bndbox><xmin>1</xmin></bndbox></part>"
+            f"<bndbox><xmin>{a + 1}"
             f"</xmin><ymin>{b + 1}</ymin><xmax>{c}</xmax><ymax>{d}</ymax></bndbox></object>"
             for (a, b, c, d), label in objects
         )
@@ -138,3 +139,20 @@ def test_a_video_is_scored_against_the_clean_detections(tmp_path):
     run = feint.evaluate(dense.Grid(), tmp_path / "clip.mkv", "pgd")
     assert run.results[0].relative and run.results[0].n == 3
     assert run.metrics["map"].value < run.metrics["clean_map"].value == pytest.approx(1)
+
+
+def test_keypoints_after_a_yolo_box_are_not_a_polygon(tmp_path):
+    yolo(tmp_path)
+    plain = opened(tmp_path).read(1, "cpu").truth.boxes
+    (file := tmp_path / "labels/val/1.txt").write_text(
+        file.read_text().strip().replace("\n", " 0 0 1 1\n") + " 0 0 1 1"
+    )
+    (file := tmp_path / "data.yaml").write_text(file.read_text() + "kpt_shape: [2, 2]\n")
+    assert torch.equal(opened(tmp_path).read(1, "cpu").truth.boxes, plain)
+
+
+def test_a_coco_id_is_the_same_as_text_or_as_a_number(tmp_path):
+    coco(tmp_path)
+    file = tmp_path / "annotations/instances_val2017.json"
+    file.write_text(file.read_text("utf-8-sig").replace('"image_id": 1', '"image_id": "1"'))
+    assert len(opened(tmp_path).read(1, "cpu").truth.boxes) == len(TARGETS[1]["boxes"]) > 0

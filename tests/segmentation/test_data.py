@@ -123,3 +123,34 @@ def test_the_figures_pool_one_confusion_matrix():
 def test_without_masks_the_clean_output_is_the_reference():
     run = feint.evaluate(dense.Segmenter(), IMAGES, "pgd", task="segmentation")
     assert run.results[0].relative and run.metrics["miou"].value < run.metrics["clean_miou"].value == 1
+
+
+def test_masks_may_lie_beside_their_photos(tmp_path):
+    write(tmp_path, tmp_path, mask="{}_mask.png")
+    figure = feint.evaluate(dense.Segmenter(), tmp_path, "none", labels=tmp_path).metrics["clean_miou"]
+    assert (figure.value, figure.n) == (1, 3)
+    with pytest.raises(feint.InputError, match="may hold masks"):
+        miou(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda values: np.where(np.eye(*values.shape), 1, 255 * (values != values[0, 0])), "some 1"),
+        (lambda values: np.stack([0 * values] * 3 + [255 * (values > 0)], axis=2), "alpha channel"),
+    ],
+)
+def test_unclear_masks_of_two_classes_are_refused(tmp_path, change, message):
+    write(tmp_path / "images", tmp_path / "masks", change=change)
+    with pytest.raises(feint.InputError, match=message):
+        labels_of(tmp_path, 2)
+
+
+def test_edited_class_names_do_not_resume(tmp_path):
+    write(tmp_path / "data/images", tmp_path / "data/masks")
+    given = {"classes": ["a", "b", "c"], "out": tmp_path / "run"}
+    (names := tmp_path / "data/classes.txt").write_text("a\nb\nc\n")
+    assert miou(tmp_path / "data", **given) == 1
+    names.write_text("b\na\nc\n")
+    with pytest.raises(feint.InputError, match="data"):
+        miou(tmp_path / "data", **given)

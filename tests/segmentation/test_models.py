@@ -151,3 +151,13 @@ def test_mask2former_gives_its_own_map(tmp_path):
     (theirs,) = processor.post_process_semantic_segmentation(output, [(64, 96)])
     ours = feint.load_model(f"hf:{tmp_path}")(to_tensor(PHOTO)[None]).argmax(dim=1)[0]
     assert len(theirs.unique()) > 1 and (ours == theirs).float().mean() > 0.97
+
+
+@pytest.mark.parametrize("attack", ["auto:steps=10", "pgd"])
+def test_large_logits_do_not_weaken_an_attack(attack):
+    def left(scale):
+        (model := dense.Segmenter()).register_forward_hook(lambda _, given, logits: scale * logits)
+        run = feint.evaluate(model, dense.masked(2), attack, eps=1 / 255, task="segmentation")
+        return run.metrics["miou"].value
+
+    assert left(1e6) == pytest.approx(left(1), abs=0.02)

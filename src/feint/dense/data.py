@@ -82,8 +82,8 @@ class DenseData(Data):
             photo = to_tensor(photo.convert("L") if self.model.channels == 1 else photo)
         if photo[0].numel() > MAX_PIXELS:
             raise InputError(
-                f"image {self.ids[position]} is {size[1]} x {size[0]}, over the limit of {MAX_PIXELS:,} pixels; "
-                "scale it down first"
+                f"image {self.ids[position]} is {size[1]} x {size[0]}, over the limit of "
+                f"{MAX_PIXELS:,} pixels; scale it down first"
             )
         return checked_pixels(photo).expand(max(self.model.channels, len(photo)), -1, -1)[
             None
@@ -96,7 +96,7 @@ class DenseData(Data):
         return Example(self.ids[position], pixels.to(device), truth, size)
 
     def digest(self, positions: Sequence[int]) -> str:
-        state = xxhash.xxh3_64((self.order or "").encode())
+        state = xxhash.xxh3_64(repr((self.order, self.listing.names)).encode())
         for position in positions:
             state.update(self.listing.pixels_digest(position).encode())
             state.update(self.annotation_digest(position) if self.labelled else b"")

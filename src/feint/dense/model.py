@@ -1,6 +1,7 @@
 """What detectors and segmenters have in common."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -77,14 +78,17 @@ class DenseModel(nn.Module):
                 return self(images.to(device_of(self), copy=True))
         except RuntimeError as error:
             raise InputError(
-                f"the model fails on an image shaped {tuple(images.shape[1:])}: {error}; if it needs another size, "
-                "give --size or, for a segmenter, --model-option multiple=N to pad the sides"
+                f"the model fails on an image shaped {tuple(images.shape[1:])}: {error}; if it needs "
+                "another size, give --size or, for a segmenter, --model-option multiple=N to pad the sides"
             ) from error
 
 
-class FixedSize(tuple[int, int]):
-    def __call__(self, _: Size) -> Size:
-        return self[0], self[1]
+@dataclass(frozen=True)
+class FixedSize:
+    size: Size
+
+    def __call__(self, _: Size, /) -> Size:
+        return self.size
 
 
 def stated_classes(spec: ModelSpec) -> Sequence[str] | None:

@@ -12,7 +12,7 @@ MOST_OF_A_CLASS = 100
 
 
 def overlaps(boxes: Tensor, others: Tensor, crowds: Tensor | None = None) -> Tensor:
-    """The IoU of each of `boxes` with each of `others`. With a crowd, the share of the box that lies in it."""
+    """The IoU of each of `boxes` with each of `others`. With a crowd, the share of the box inside it."""
     ends = torch.minimum(boxes[:, None, 2:], others[:, 2:]) - torch.maximum(boxes[:, None, :2], others[:, :2])
     shared = ends.clamp_min(0).prod(dim=2)
     own, other = ((each[:, 2:] - each[:, :2]).clamp_min(0).prod(dim=1) for each in (boxes, others))

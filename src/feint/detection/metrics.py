@@ -48,7 +48,7 @@ class _Class:
     """(sizes, images)."""
 
     def precision(self, weights: np.ndarray, size: int) -> np.ndarray:
-        """The AP, (thresholds, draws), with each image counted as often as its weight; NaN without objects."""
+        """The AP, (thresholds, draws), each image counted as often as its weight; NaN without objects."""
         objects, counted = weights @ self.objects[size], weights[:, self.images]
         seen, found = counted.cumsum(axis=1), np.zeros((len(THRESHOLDS), len(weights)))
         for threshold in range(len(THRESHOLDS)):

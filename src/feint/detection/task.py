@@ -96,7 +96,9 @@ class Detection(DenseTask):
         rows = [
             {"image_id": record["image"]["id"], "category_id": category, "bbox": box, "score": score}
             for record in records
-            for _, score, (category, *box), *_ in record.get("detections", record["clean_detections"])
+            for _, score, (category, *box), *_ in record[
+                "detections" if "detections" in record else "clean_detections"
+            ]
         ]
         write_text(folder / "detections.json", json.dumps(rows))
 

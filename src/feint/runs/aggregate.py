@@ -110,7 +110,8 @@ class StudyResults:
         why = unknown_summary(unknown, len(scored), self.task.unit)
         inconclusive = totals.inconclusive or (why if too_many(len(unknown), len(scored)) else None)
         if not (inconclusive or metrics):
-            inconclusive = f"all {self.task.unit} were left out: {'; '.join(left_out)}"
+            cause = "; ".join(left_out) or "none has anything to score"
+            inconclusive = f"all {self.task.unit} were left out: {cause}"
         warnings = [
             *job.notes,
             *totals.warnings,

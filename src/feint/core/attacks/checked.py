@@ -17,7 +17,7 @@ def checked_against_noise(
     unharmed: Tensor | float | None = None,
     suspect: Callable[[SearchResult], bool] = lambda found: False,
 ) -> SearchResult:
-    """For one example. `unharmed` is its damage when clean, if known. `suspect` sees other signs of masking."""
+    """For one example. `unharmed` is its clean damage, if known. `suspect` sees other signs of masking."""
     if problem.engine.fault:
         problem = with_bpda(problem, problem.engine.fault) or problem
     found = search(problem)

@@ -36,7 +36,7 @@ class Demote(DetectionObjective):
     goal: Goal = "any"
     threshold: float = 0.25
 
-    def loss(self, output: Output, inputs: Tensor) -> Tensor:  # type: ignore[override]
+    def loss(self, output: Output, inputs: Tensor) -> Tensor:
         (real, ious), logits = self.near(output), output.logits[0]
         fit = F.logsigmoid((ious - MATCH) / OVERLAP_WIDTH)
         own = logits[:, real.classes] + (fit if self.goal == "any" else fit.detach())
@@ -64,7 +64,7 @@ class Demote(DetectionObjective):
         shares = 1 / (real.classes[:, None] == real.classes).sum(dim=1)  # each class counts once
         return -(shares.sqrt() * ((evidence - FLOOR) / 2).sigmoid() / (1 + above)).sum()[None]
 
-    def success(self, output: Output) -> Tensor | None:  # type: ignore[override]
+    def success(self, output: Output) -> Tensor | None:
         real, rows = self.truth.where(~self.truth.ignored), output.detections[0]
         if self.goal != "any" or not len(real.classes):
             return None

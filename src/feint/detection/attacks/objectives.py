@@ -69,7 +69,7 @@ class TrainingLoss(DetectionObjective):
     goal: Goal = "any"
     targets: Tensor | None = None
 
-    def loss(self, output: Output, inputs: Tensor) -> Tensor:  # type: ignore[override]
+    def loss(self, output: Output, inputs: Tensor) -> Tensor:
         if self.goal in ("vanish", "fabricate"):
             best = output.logits.masked_fill(~self.scored, -1e9).amax(dim=2)
             return -F.softplus(best if self.goal == "vanish" else -best).sum(dim=1)
@@ -110,8 +110,8 @@ class StillRight(DetectionObjective):
         )
         return (wrong - own)[(overlap > self.least_overlap) & (own > self.floor) & (own >= wrong)]
 
-    def loss(self, output: Output, inputs: Tensor) -> Tensor:  # type: ignore[override]
+    def loss(self, output: Output, inputs: Tensor) -> Tensor:
         return self._margins(output).sum()[None]
 
-    def success(self, output: Output) -> Tensor:  # type: ignore[override]
+    def success(self, output: Output) -> Tensor:
         return torch.tensor([not len(self._margins(output))], device=output.logits.device)

@@ -1,10 +1,12 @@
 """Boxes as a data set states them, and as one model meets them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from feint.dense.data import Truth
 from feint.dense.model import Size
@@ -45,10 +47,11 @@ class Objects(Truth):
         none, areas = torch.zeros_like(classes, dtype=torch.bool), (boxes[:, 2:] - boxes[:, :2]).prod(dim=1)
         return cls(boxes.double(), classes.long(), none, none, areas.double() * scale[0] * scale[1], scale)
 
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(**tree_map_only(Tensor, change, vars(self)))
+
     def where(self, kept: Tensor) -> Self:
-        return replace(
-            self, **{name: each[kept] for name, each in vars(self).items() if isinstance(each, Tensor)}
-        )
+        return self._mapped(lambda each: each[kept])
 
     def cropped(self, top: int, left: int, height: int, width: int) -> Self:
         moved = self.boxes - self.boxes.new_tensor([left, top] * 2)
@@ -61,6 +64,4 @@ class Objects(Truth):
         return replace(self, boxes=torch.stack([width - right, top, width - left, bottom], dim=1))
 
     def to(self, device: torch.device) -> Self:
-        return replace(
-            self, **{name: each.to(device) for name, each in vars(self).items() if isinstance(each, Tensor)}
-        )
+        return self._mapped(lambda each: each.to(device))

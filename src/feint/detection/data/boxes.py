@@ -61,8 +61,9 @@ class Boxes(DenseData):
             ]
             return list(range(self.outputs))
         raise InputError(
-            f"cannot match the data's {len(names) if names else 'unnamed'} classes to the model's {self.outputs} "
-            "outputs; name them on both sides (--classes), or give --label-order index or from-1"
+            f"cannot match the data's {len(names) if names else 'unnamed'} classes to the model's "
+            f"{self.outputs} outputs; name them on both sides (--classes), or give --label-order index or "
+            "from-1"
         )
 
     def _check_annotations(self) -> None:
@@ -123,10 +124,7 @@ class Boxes(DenseData):
         return found.where(outputs >= 0)
 
     def annotation_digest(self, position: int) -> bytes:
-        given = self._annotation(position)
-        return repr(
-            (given, [self.listing.names[label] for label in given.classes] if self.listing.names else ())
-        ).encode()
+        return repr(self._annotation(position)).encode()
 
     def save_annotation(self, position: int, folder: Path) -> None:
         example = self.read(position, torch.device("cpu"))

@@ -74,7 +74,7 @@ def _images_folder(file: Path, given: Path, first: str) -> Path:
         re.sub(r"^instances_", "", file.stem),
         dict.fromkeys([given, file.parent, file.parent.parent]),
     )
-    inner = (
+    inner: tuple[list[str], ...] = (
         [name],
         [],
         ["images", name],
@@ -95,12 +95,12 @@ def _listed(content: dict[str, Any], file: Path, given: Path, split: str | None)
     images = sorted(content["images"], key=lambda image: image["id"])  # ties in score go by this order
     categories = sorted(content["categories"], key=lambda category: category["id"])
     places = {category["id"]: place for place, category in enumerate(categories)}
-    objects = grouped(content["annotations"], lambda each: each["image_id"])
+    objects = grouped(content["annotations"], lambda each: str(each["image_id"]))
     names = [image["file_name"].replace("\\", "/") for image in images]
     folder = _images_folder(file, given, names[0]) if names else given
     for name in (name for name in names if not (folder / name).is_file()):
         raise InputError(f"{file.name} lists {name}, which is not in {folder}")
-    annotations = [_annotation(image, objects.get(image["id"], []), places) for image in images]
+    annotations = [_annotation(image, objects.get(str(image["id"]), []), places) for image in images]
     root = next(each for each in (file.parent, *file.parents) if folder.is_relative_to(each))
 
     def photo(position: int) -> Image.Image:
@@ -117,7 +117,7 @@ def _listed(content: dict[str, Any], file: Path, given: Path, split: str | None)
         done = [each for each in renamed if dense.inside(folder / each["file_name"], root, saved).exists()]
         kept = {
             "images": done,
-            "annotations": [each for image in done for each in objects.get(image["id"], [])],
+            "annotations": [each for image in done for each in objects.get(str(image["id"]), [])],
         }
         write_text(dense.inside(file, root, saved), json.dumps(content | kept))
 

@@ -1,12 +1,14 @@
 """Recognising a detection data set by its layout."""
 
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from feint.core.errors import InputError
+from feint.core.io.files import child
 from feint.core.specs import DataSpec
 from feint.dense import listing as dense
 from feint.dense.listing import Listing
@@ -55,7 +57,9 @@ def open_boxes(spec: DataSpec, training: bool) -> Listing:
     for stray in (each.with_suffix(suffix) for (each,) in listing.files[:50] for suffix in (".xml", ".txt")):
         if stray.is_file():
             return (voc.open_voc if stray.suffix == ".xml" else yolo.open_yolo)(path, spec, training)
-    for stray in (each for each in path.glob("**/*") if each.suffix.lower() in (".xml", ".json")):
+    beside = path.name.lower() == "images" and child(path.absolute().parent, "annotations")
+    nearby = chain(path.glob("**/*"), beside.glob("*") if beside else ())
+    for stray in (each for each in nearby if each.suffix.lower() in (".xml", ".json")):
         raise InputError(f"{stray} may hold boxes; give the images as DATA and the annotations as --labels")
     return listing
 

@@ -20,9 +20,10 @@ SLACK = 0.01  # by which a fraction may leave [0, 1], as Ultralytics allows
 
 
 def description(path: Path) -> Path | None:
-    return (
-        path if path.suffix.lower() in (".yaml", ".yml") and path.is_file() else child(path, *_DESCRIPTIONS)
-    )
+    if path.is_file():
+        return path if path.suffix.lower() in (".yaml", ".yml") else None
+    # In a folder, one that only names the classes says nothing of the layout.
+    return file if (file := child(path, *_DESCRIPTIONS)) and any(map(is_split, _content(file))) else None
 
 
 def _labels_of(path: Path) -> Path:
@@ -67,11 +68,13 @@ def open_yolo(path: Path, spec: DataSpec, training: bool) -> Listing:
         photos = list(dense.photos_under(folder))
         root = Path(os.path.commonpath([root, spec.labels.absolute() if spec.labels else _labels_of(folder)]))
         nearby = (
-            child(each, *_DESCRIPTIONS, "classes.txt")
+            child(each, *_DESCRIPTIONS, "classes.txt", "obj.names")
             for each in (spec.labels or _labels_of(folder), root, root.parent)
         )
         if named := next(filter(None, nearby), None):
-            names = read_classes(named) if named.suffix == ".txt" else _names(_content(named))
+            file = description(named)
+            names = _names(_content(file)) if file else read_classes(named)
+    pose = {key: value for key, value in (_content(file) if file else {}).items() if key == "kpt_shape"}
     labels = [
         (spec.labels / photo.name if spec.labels else _labels_of(photo)).with_suffix(".txt").absolute()
         for photo in photos
@@ -86,13 +89,13 @@ def open_yolo(path: Path, spec: DataSpec, training: bool) -> Listing:
         (photo, label) if label.is_file() else (photo,) for photo, label in zip(photos, labels, strict=True)
     ]
     listing = dense.of_files(ids, files, root, names=names, split=split)
-    listing.annotation = lambda position: _annotation(labels[position], len(names or ()))
+    listing.annotation = lambda position: _annotation(labels[position], len(names or ()), bool(pose))
 
     def finish_saving(saved: Path) -> None:
         folder = dense.inside(top / "image", root, saved).parent.relative_to(saved).as_posix()
         write_text(
             saved / _DESCRIPTIONS[0],
-            yaml.safe_dump({split or "val": folder} | ({"names": list(names)} if names else {})),
+            yaml.safe_dump({split or "val": folder} | ({"names": list(names)} if names else {}) | pose),
         )
 
     listing.finish_saving = finish_saving
@@ -137,7 +140,7 @@ def _described(file: Path, spec: DataSpec, training: bool) -> tuple[list[Path], 
     return photos, _names(content), split
 
 
-def _annotation(file: Path, classes: int) -> Annotation:
+def _annotation(file: Path, classes: int, keypoints: bool) -> Annotation:
     found = Annotation(fractions=True)
     for number, line in enumerate(
         read_text(file).splitlines() if file.is_file() and file.stat().st_size else (), 1
@@ -150,7 +153,7 @@ def _annotation(file: Path, classes: int) -> Annotation:
         if not fields or line.lstrip().startswith("#"):
             continue
         try:
-            label, *values = map(float, fields)
+            label, *values = map(float, fields[:5] if keypoints else fields)
         except ValueError:
             label, values = -1.0, []
         shaped = len(values) == 4 or (len(values) >= 6 and len(values) % 2 == 0)
@@ -161,8 +164,8 @@ def _annotation(file: Path, classes: int) -> Annotation:
             and all(-SLACK <= each <= 1 + SLACK for each in values)
         ):
             raise InputError(
-                f"{file}, line {number}: expected a class from 0, then a centre, width and height or a polygon, "
-                f"as shares of the image, not '{line:.80}'"
+                f"{file}, line {number}: expected a class from 0, then a centre, width and height or a "
+                f"polygon, as shares of the image, not '{line:.80}'"
             )
         if classes and label >= classes:
             raise InputError(f"{file}, line {number}: class {label:g} is beyond the data's {classes} names")

@@ -125,6 +125,7 @@ def _as_yolo(spec: ModelSpec) -> Yolo:
         model.classes = [str(names[index]) for index in range(len(names))]
     elif names:
         model.count = len(names)
-    model.size = spec.size or tuple(about.get("imgsz") or model.size)
+    height, width = spec.size or about.get("imgsz") or model.size
+    model.size = height, width
     model.layout = "end-to-end" if about.get("end2end") else None
     return model

@@ -1,4 +1,4 @@
-"""torchvision's and transformers' detectors. One pass gives the library's own detections and the candidates."""
+"""torchvision's and transformers' detectors. One pass gives their own detections and the candidates."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext

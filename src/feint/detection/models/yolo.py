@@ -112,6 +112,7 @@ def _layout(second: int, third: int, classes: int) -> Layout:
     if len(fitting) != 1:
         raise InputError(
             f"an output shaped (batch, {second}, {third}) for {classes or 'unnamed'} classes fits "
-            f"{' and '.join(fitting) or 'no layout'}; check --classes, or give --model-option layout=v8, v5 or end-to-end"
+            f"{' and '.join(fitting) or 'no layout'}; check --classes, or give "
+            "--model-option layout=v8, v5 or end-to-end"
         )
     return fitting[0]

@@ -11,6 +11,7 @@ from feint.core.attacks.objective import Objective
 from feint.segmentation.metrics import class_counts
 
 SMOOTH_SHARE = 1e-6  # of the cross-entropy in a point's rank, so that progress shows before a pixel turns
+USUAL_MARGIN, LARGE_MARGIN = 4, 20  # of the median pixel, between its two highest logits
 
 
 @dataclass
@@ -52,6 +53,12 @@ def jensen_shannon(at: Pixels) -> Tensor:
     return (-share * at.entropy - (1 + share) * share.log1p()) / 2
 
 
+def _temperature(logits: Tensor) -> float:
+    top = logits[..., ::2, ::2].topk(2, dim=1).values
+    margin = (top[:, 0] - top[:, 1]).median().item()
+    return margin / USUAL_MARGIN if margin > LARGE_MARGIN else 1
+
+
 @dataclass
 class Missegment(Objective):
     labels: Tensor
@@ -60,7 +67,12 @@ class Missegment(Objective):
     entropy: Tensor | None = None
     """The mean cross-entropy at the latest point."""
 
+    temperature: float | None = None
+    """Set at the first point. Scaling the logits changes no answer, so it must not stop the gradient."""
+
     def loss(self, output: Tensor, inputs: Tensor) -> Tensor:
+        self.temperature = self.temperature or _temperature(output.detach())
+        output = output if self.temperature == 1 else output / self.temperature
         scored, labels, answer = (
             self.labels >= 0,
             self.labels.clamp_min(0),

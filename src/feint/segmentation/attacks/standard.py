@@ -28,7 +28,7 @@ class Noise(standard.Noise, SegmenterAttack):
 
 
 class _Gradient(standard.GradientAttack, SegmenterAttack):
-    steering: ClassVar[PixelLoss] = staticmethod(objectives.cross_entropy)
+    steering: ClassVar[Any] = staticmethod(objectives.cross_entropy)
 
     def search(self, problem: Any, rule: StepRule, steps: int, **options: Any) -> SearchResult:
         objective = problem.objective(type(self).steering)

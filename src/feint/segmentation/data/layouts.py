@@ -22,6 +22,7 @@ IGNORED = label_maps.IGNORED
 _IMAGES = ("images", "imgs", "img", "image", "leftImg8bit", "img_dir")
 _MASKS = ("masks", "annotations", "labels", "mask", "gtFine", "ann_dir", "gt")
 _ENDINGS = re.compile(r"[_-](leftimg8bit|gtfine_label(train)?ids|masks?|labels?|gt|seg|l)$")
+_MASK_ENDING = re.compile(r"[_-](masks?|labels?|gt|seg)$")
 
 
 def read_mask(path: Path) -> np.ndarray:
@@ -30,10 +31,11 @@ def read_mask(path: Path) -> np.ndarray:
     with Image.open(path) as file:
         if file.format == "JPEG":
             raise InputError(f"the mask {path} is a JPEG, which blurs class numbers; save masks as PNG")
-        upright = ImageOps.exif_transpose(file)
-        values = np.asarray(upright.convert("RGB") if file.mode in ("RGBA", "LA") else upright).astype(
-            np.int64
-        )
+        values = np.asarray(ImageOps.exif_transpose(file)).astype(np.int64)
+        if file.mode in ("RGBA", "LA"):
+            values, alpha = values[..., :-1], values[..., -1]
+            if np.ptp(alpha) and not np.ptp(values):
+                raise InputError(f"the mask {path} is drawn in its alpha channel; save that channel alone")
     if values.ndim == 3 and (values != values[..., :1]).any():
         raise InputError(f"the mask {path} holds colours; save it with a class number for each pixel")
     return values[..., 0] if values.ndim == 3 else values
@@ -100,9 +102,7 @@ def open_masks(spec: DataSpec, training: bool) -> Listing:
         return listing
     images, folder, split = _folders(path, spec, training)
     if folder is None:
-        for stray in (
-            each for each in entries(path) if each.is_dir() and each.name.lower() in map(str.lower, _MASKS)
-        ):
+        for stray in (each for each in entries(path) if _named_as_masks(each)):
             raise InputError(f"{stray} may hold masks; give the images as DATA and the masks as --labels")
         listing = dense.unlabelled(images, spec.model_copy(update={"split": None}))
     else:
@@ -113,9 +113,18 @@ def open_masks(spec: DataSpec, training: bool) -> Listing:
     return listing
 
 
+def _named_as_masks(path: Path) -> bool:
+    name = path.stem.lower()
+    return bool(_MASK_ENDING.search(name)) or (path.is_dir() and name in map(str.lower, _MASKS))
+
+
 def _paired(images: Path, folder: Path) -> Listing:
     images, folder = (Path(os.path.abspath(each)) for each in (images, folder))  # noqa: PTH100
     photos, masks = dense.by_stem(images), _keyed(folder)
+    if folder.is_relative_to(images):  # the masks lie among the photos
+        taken = set(masks.values())
+        if not (photos := {name: path for name, path in photos.items() if path not in taken}):
+            raise InputError(f"no masks in {folder}; beside photos, they need names that end in _mask")
     keys = {name: _ENDINGS.sub("", name.lower()) for name in photos}
     for name in (name for name, key in keys.items() if key not in masks):
         raise InputError(f"{folder} has no mask for the image {name}; give each image one of the same name")

@@ -111,8 +111,8 @@ class Masks(DenseData):
             start, count = int(order == "from-1"), self.outputs + (order == "from-1")
             if names and not order and len(names) - (spelt(names[-1]) in _VOID) != self.outputs:
                 raise InputError(
-                    f"the data has {len(names)} classes and the model {self.outputs} outputs; name those with "
-                    "--classes, or give --label-order index"
+                    f"the data has {len(names)} classes and the model {self.outputs} outputs; name those "
+                    "with --classes, or give --label-order index"
                 )
             table[:count] = [UNSCORED] * start + list(range(self.outputs))
             if names and not known and len(own := names[start:count]) == self.outputs:
@@ -120,6 +120,11 @@ class Masks(DenseData):
         if self.outputs == 2 and set(np.flatnonzero(self._counts)) == {0, IGNORED}:
             table[IGNORED] = 1
             self.notes = [*self.notes, "The masks are black and white; white is read as class 1."]
+        elif self.outputs == 2 and not order and self._counts[IGNORED] > 3 * self._counts[1] > 0:
+            raise InputError(
+                f"the masks hold some 1 and far more {IGNORED}; keep one of them for the second class, or "
+                f"give --label-order index if {IGNORED} marks unscored pixels"
+            )
         elif table[count] == INVALID and self._counts[count]:
             table[count] = UNSCORED
             self.notes = [*self.notes, f"Pixels marked {count}, one past the last class, are not scored."]
@@ -150,8 +155,8 @@ class Masks(DenseData):
         labels = self.to_output[(stored := self._stored(position)).clip(0, 2**16 - 1)]
         if (labels == INVALID).any():
             raise InputError(
-                f"the mask of {name} holds {stored[labels == INVALID][0]}, but the model has {self.outputs} classes; "
-                f"number them from 0, and mark pixels that are not scored with {IGNORED}"
+                f"the mask of {name} holds {stored[labels == INVALID][0]}, but the model has "
+                f"{self.outputs} classes; number them from 0, and mark unscored pixels with {IGNORED}"
             )
         return Mask(fitted(labels, shrunk, f"the mask of {name}"))
 
