@@ -72,5 +72,5 @@ def test_a_scripted_model_is_trained_as_its_module_is(recipe, tmp_path):
     trained = []
     for name, given in (("plain", model), ("scripted", torch.jit.script(model))):
         folder = feint.train(given, toys.labelled(model), eps=0.01, epochs=2, out=tmp_path / name, **recipe)
-        trained.append(feint.load_model(toys.linear(), weights=folder).state_dict())
+        trained.append(feint.load_model("tests.toys:linear", weights=folder).state_dict())
     torch.testing.assert_close(*trained)

@@ -96,7 +96,7 @@ class TrainState:
             with torch.enable_grad():
                 yield
         finally:
-            self.trained_module.eval().requires_grad_(False)
+            nn.Module.requires_grad_(self.trained_module.eval(), False)
 
     def gradient(self, examples: object, share: float) -> tuple[float, float]:
         """The loss and gradient norm over all processes. `share` weighs this process's examples."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from torch import nn
 
 from feint.core.engine import Engine
 from feint.core.engine.devices import out_of_memory
@@ -45,7 +46,7 @@ class Trainer:
             set_dropout(training_task.trained_module, recipe.dropout)
         weights = trainable_weights(training_task.trained_module)
         for module in (training_task.model, training_task.trained_module):
-            module.eval().requires_grad_(False)
+            nn.Module.requires_grad_(module.eval(), False)  # a scripted module refuses its own
 
         state = distributed.run_on_main(lambda: read_state(folder))
         precision = state[1].precision if state else recipe.precision
