@@ -30,7 +30,10 @@ def candidates(device: torch.device) -> list[str]:
 
 
 def _cpu_has_bfloat16() -> bool:
-    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return False
+    # oneDNN also says yes where it only emulates bfloat16 with AVX-512, which is slower than float32.
+    return not torch.cpu._is_avx2_supported() or torch.cpu._is_avx512_bf16_supported()
 
 
 def build(model: nn.Module, plan: str, exercise: Callable[[Network], Any]) -> Network:
