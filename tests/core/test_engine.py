@@ -10,7 +10,7 @@ from feint.classification.models.classifier import Classifier
 from feint.core.attacks.search import search
 from feint.core.engine import Engine
 from feint.core.engine.admission import Sample
-from feint.core.engine.precision import build
+from feint.core.engine.precision import build, candidates
 from feint.core.engine.rewrites import FasterOperators
 from feint.core.randomness import Dice, seeded
 from feint.core.steps import Steepest, UntilCycle, constant
@@ -144,3 +144,11 @@ def test_a_kernel_larger_than_its_map_gets_a_true_weight_gradient_in_bfloat16():
         with torch.autocast("cpu", torch.bfloat16), FasterOperators(int8=False):
             loss = layer(maps).float().square().sum()
         assert (torch.autograd.grad(loss, layer.weight)[0] - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize("instructions", [False, True])
+def test_bfloat16_is_not_chosen_where_it_is_only_emulated(monkeypatch, instructions):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx2_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
+    assert ("bf16" in candidates(torch.device("cpu"))) == instructions
