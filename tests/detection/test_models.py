@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import feint
@@ -101,6 +102,7 @@ def test_ultralytics(name, export, tmp_path, monkeypatch):
     monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
     monkeypatch.setenv("YOLO_AUTOINSTALL", "false")
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Image, "open", Image.open)  # importing Ultralytics replaces it for good
     ultralytics = pytest.importorskip("ultralytics")
     with seeded(0), torch.no_grad():
         wrapper = ultralytics.YOLO(f"{name}.yaml")
