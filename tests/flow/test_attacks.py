@@ -168,7 +168,7 @@ class Brittle(Linear):
 def test_flow_that_an_attack_makes_nan_is_unknown_and_counts_as_out_of_the_frame():
     first = moving()[0]
     found = record(Brittle(), "fgsm", data=(first, first))
-    assert "NaN" in found["unknown"] and found["target_shift"] >= 45
+    assert "NaN" in found["unknown"] and found["target_shift"] == pytest.approx(45 * 2**0.5)  # 45 px each way
 
 
 @pytest.mark.parametrize("defence", ["bit-depth:bits=4", "median", "random-resize"])

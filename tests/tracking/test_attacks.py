@@ -259,3 +259,9 @@ def test_the_correlation_tracker_follows_the_demos_clips(tmp_path):
 def test_auto_takes_most_of_a_real_trackers_success(shared, weights, model, file):
     found = evaluate(model, shared / "data/otb/Crossing", "auto", weights=weights / file, eps=4 / 255).metrics
     assert found["success"].value < 0.15 * found["clean_success"].value
+
+
+def test_auto_on_boxes_alone_is_the_iou_attack(otb):
+    auto, iou = evaluate(Centroid(), otb / "First", ["auto", "iou"]).summary.results
+    assert auto.metrics["queries"].value > 0
+    assert auto.metrics["success"] == iou.metrics["success"]
