@@ -11,7 +11,7 @@ from feint.core.attacks.search import search
 from feint.core.engine import Engine
 from feint.core.engine.admission import Sample
 from feint.core.engine.precision import build, candidates
-from feint.core.engine.rewrites import FasterOperators
+from feint.core.engine.rewrites import FasterOperators, rewrite_layers
 from feint.core.randomness import Dice, seeded
 from feint.core.steps import Steepest, UntilCycle, constant
 from feint.core.threats import Linf
@@ -152,3 +152,16 @@ def test_bfloat16_is_not_chosen_where_it_is_only_emulated(monkeypatch, instructi
     monkeypatch.setattr(torch.cpu, "_is_avx2_supported", lambda: True)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: instructions)
     assert ("bf16" in candidates(torch.device("cpu"))) == instructions
+
+
+def test_a_detectors_frozen_batch_norm_is_folded():
+    from torchvision.ops import FrozenBatchNorm2d
+
+    norm = FrozenBatchNorm2d(4, eps=0.1)
+    for statistic in norm.buffers():
+        statistic.copy_(torch.arange(1.0, 5))
+    model, images = nn.Sequential(nn.Conv2d(3, 4, 3), norm).eval(), torch.rand(1, 3, 8, 8)
+    expected = model(images)
+    rewrite_layers(model, lambda network: network(images))
+    assert torch.allclose(model[0](images), expected, atol=1e-5)
+    assert torch.allclose(model(images), expected, atol=1e-5)

@@ -17,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from feint.core.engine.int8 import Int8Linear
 from feint.core.randomness import seeded
 
+LONG_SEQUENCE = 512  # beyond it the scores fall out of the cache, and in float32 the fused kernel wins
+
 
 def rewrite_layers(network: nn.Module, exercise: Callable[[nn.Module], Any]) -> None:
     """Rewrite `network` in place. A module can add its own rewrite as a method ``streamline()``."""
@@ -29,20 +31,27 @@ def rewrite_layers(network: nn.Module, exercise: Callable[[nn.Module], Any]) -> 
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
 
 
+def _has_fixed_statistics(layer: nn.Module) -> bool:
+    """Detectors' backbones have a frozen BatchNorm, for which each library has classes of its own."""
+    if type(layer) is nn.BatchNorm2d or type(layer).__name__.endswith("FrozenBatchNorm2d"):
+        return getattr(layer, "running_var", None) is not None
+    return False
+
+
 def _fold_batch_norms(network: nn.Module, exercise: Callable[[nn.Module], Any]) -> None:
     """Fold each BatchNorm into the convolution that, in a real pass, always feeds it."""
-    norms = [m for m in network.modules() if type(m) is nn.BatchNorm2d and m.running_var is not None]
+    norms = list(filter(_has_fixed_statistics, network.modules()))
     if not norms:
         return
     latest: list[Any] = [None, None]
     calls: Counter[nn.Module] = Counter()
-    pairs: Counter[tuple[nn.Conv2d, nn.BatchNorm2d]] = Counter()
+    pairs: Counter[tuple[nn.Conv2d, Any]] = Counter()
 
     def note(module: nn.Module, inputs: tuple[Any, ...], output: Tensor) -> None:
         calls[module] += 1
         if isinstance(module, nn.Conv2d):
             latest[:] = module, output
-        elif isinstance(module, nn.BatchNorm2d) and inputs[0] is latest[1]:
+        elif inputs[0] is latest[1]:
             pairs[latest[0], module] += 1
 
     convolutions = [module for module in network.modules() if type(module) is nn.Conv2d]
@@ -61,11 +70,11 @@ def _fold_batch_norms(network: nn.Module, exercise: Callable[[nn.Module], Any]) 
         if calls[conv] == calls[norm] == n
     ]
     for conv, norm, weight, bias in folded:
-        assert norm.running_mean is not None and norm.running_var is not None
+        eps = getattr(norm, "eps", 1e-5)  # transformers' frozen norms have it in their code
         conv.weight, conv.bias = fuse_conv_bn_weights(
-            weight, bias, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+            weight, bias, norm.running_mean, norm.running_var, eps, norm.weight, norm.bias
         )
-        norm.forward = lambda input: input  # type: ignore[method-assign]
+        norm.forward = lambda input: input
     # Hooks cannot see a convolution's output also feeding a shortcut, but the result shows it.
     if any(
         (new - old).float().norm() > 3e-3 * old.float().norm()
@@ -83,6 +92,7 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options:
     if query.is_cuda:  # cuDNN's kernel is compiled anew for each batch size
         with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             return F.scaled_dot_product_attention(query, key, value, *args, **options)
+    special = special or (key.shape[-2] > LONG_SEQUENCE and not torch.is_autocast_enabled("cpu"))
     if special or not (query.requires_grad or key.requires_grad):
         return F.scaled_dot_product_attention(query, key, value, *args, **options)
     scale = options.get("scale") or query.shape[-1] ** -0.5
