@@ -5,8 +5,8 @@ from torch import Tensor
 
 from feint.classification.attacks.pairs import Kind, Pairs
 
-STEPS_PER_BREAK = 5000
-"""A search runs if it is expected to break an image in this many steps: AutoAttack's cost for a survivor."""
+STEPS_PER_BREAK = 12_000
+"""A search runs if it should break an image in this many steps: AutoAttack's cost for three survivors."""
 MOST_STEPS = 2000  # for each survivor
 REPEATS = 8  # of one search on one pair, in a batch
 FIRST_BATCH, BATCH_OVERHEAD = 16, 4  # in searches
