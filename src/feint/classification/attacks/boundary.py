@@ -8,6 +8,8 @@ from feint.core.attacks.search import SearchResult
 from feint.core.batches import spread
 from feint.core.steps import Momentum, cosine
 
+ROUNDING = 1e-5  # of the largest score
+
 
 def settle(problem: ClassificationProblem, found: SearchResult, steps: int = 5) -> SearchResult:
     """Scale each change to where the unmodified model's answer just flips, by a bracketing secant search."""
@@ -16,10 +18,15 @@ def settle(problem: ClassificationProblem, found: SearchResult, steps: int = 5) 
     high, high_margin = torch.full_like(low, torch.inf), torch.zeros_like(low)
     scale, best = torch.ones_like(low), SearchResult.at(problem.clean)
     best.zero_gradient = found.zero_gradient
+    # Right on the boundary, the answer would depend on the size of the batch.
+    rounding = ROUNDING * problem.scores.nan_to_num(0, 0, 0).abs().amax(dim=1)
     for _ in range(steps):
         inputs = problem.threat.project(problem.clean, problem.clean + spread(scale, change) * change)
         margin, fooled, answer, _ = problem.engine.judge(inputs, objective)
-        best.put(fooled, SearchResult(inputs, margin, fooled, answer, found.zero_gradient).take(fooled))
+        clear = fooled & (margin >= rounding)
+        kept = clear | (fooled & ~best.fooled)
+        best.put(kept, SearchResult(inputs, margin, fooled, answer, found.zero_gradient).take(kept))
+        margin, fooled = margin - rounding, clear
         before = low, low_margin
         low, low_margin = torch.where(fooled, low, scale), torch.where(fooled, low_margin, margin)
         high, high_margin = torch.where(fooled, scale, high), torch.where(fooled, margin, high_margin)
