@@ -4,15 +4,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from feint.api import attack, check, evaluate, load_model, load_run, run, train
+    from feint.api import attack, check, corrupt, evaluate, load_model, load_run, run, train
     from feint.classification.attacks import ClassifierAttack
     from feint.core.attacks.problem import Problem
     from feint.core.errors import Inconclusive, InputError
     from feint.core.task import Defence
+    from feint.corruptions import Corruption
     from feint.runs.evaluation import Evaluation
 
 __all__ = [
     "ClassifierAttack",
+    "Corruption",
     "Defence",
     "Evaluation",
     "Inconclusive",
@@ -20,6 +22,7 @@ __all__ = [
     "Problem",
     "attack",
     "check",
+    "corrupt",
     "evaluate",
     "load_model",
     "load_run",
@@ -31,6 +34,7 @@ __all__ = [
 _MODULES = {
     "ClassifierAttack": "classification.attacks",
     "Problem": "core.attacks.problem",
+    "Corruption": "corruptions",
     "Defence": "core.task",
     "Inconclusive": "core.errors",
     "InputError": "core.errors",

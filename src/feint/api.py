@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from feint import tasks, training
+from feint import corruptions, tasks, training
 from feint.classification.attacks import ATTACKS
 from feint.classification.attacks.batch import ImageBatch
 from feint.classification.data.sources import UNLABELLED, checked_labels
+from feint.core.attacks.transform import Scene
 from feint.core.attacks.verdict import too_many, unknown_summary
 from feint.core.engine import Engine
 from feint.core.engine.devices import choose_device, device_of, frozen_eval, in_eval_mode
+from feint.core.ensembles import ensemble
 from feint.core.errors import Inconclusive, InputError
 from feint.core.io.images import checked_pixels, on_grid
 from feint.core.parts import Choice, Part, Settings, split_choice
@@ -65,10 +67,7 @@ def attack(
     ``weights``) and ``seed``, ``quantize``, ``precision``, ``batch_size`` and ``device``.
     Raises `Inconclusive` when over 1% of the images are unknown: no usable gradient, or NaN.
     """
-    if not isinstance(images, Tensor) or images.ndim != 4 or not len(images):
-        raise InputError(
-            "images must be a tensor shaped (batch, channels, height, width) with at least one image"
-        )
+    _require_batch(images)
     targets = options.pop("target") if isinstance(options.get("target"), Tensor | list) else None
     spec = _take(options, ModelSpec) | {"model": model}
     shared = {
@@ -77,7 +76,7 @@ def attack(
         if key in options
     }
     study = Study.parse(
-        {"models": spec, "data": "tensors", "eps": [] if eps is None else [eps], "norm": norm} | shared
+        {"models": "tensors", "data": "tensors", "eps": [] if eps is None else [eps], "norm": norm} | shared
     )
     chosen = ATTACKS.create(attack, **options)
     coarse = images.dtype == torch.uint8
@@ -85,7 +84,12 @@ def attack(
     (threat,) = task.threats(chosen, study.norm, study.eps, study.quantize or coarse)
 
     with seeded(study.seed), torch.inference_mode(False), torch.no_grad():
-        classifier = tasks.load(training.trained_spec(ModelSpec.parse(spec)), task="classification")[1]
+        specs = [
+            ModelSpec.parse(spec | {"model": each})
+            for each in (model if isinstance(model, list) else [model])
+        ]
+        members = [tasks.load(training.trained_spec(each), task="classification")[1] for each in specs]
+        classifier = ensemble(members, task.merged) if members[1:] else members[0]
         home = device_of(classifier)
         device = choose_device(study.device or str(images.device if home.type == "cpu" else home))
         clean = checked_pixels(images).to(device, copy=True)
@@ -105,7 +109,7 @@ def attack(
                 truth.to(device, copy=True),
                 Dice.of(study.seed, range(len(clean)), device),
                 study.seed,
-                clean_pass=labels is None or chosen.finds_distance,
+                clean_pass=labels is None or chosen.finds_distance or chosen.access in BLACK_BOX,
             )
             result = batch.attack(
                 chosen, threat, None if targets is None else checked_labels(targets, len(clean)).to(device)
@@ -114,7 +118,7 @@ def attack(
         if too_many(sum(map(bool, result.unknown)), len(clean)):
             raise Inconclusive(unknown)
         warnings.warn(f"{unknown}; do not count them as robust", stacklevel=2)
-    if result.log.access in BLACK_BOX:
+    if result.log.access in BLACK_BOX and chosen.access not in BLACK_BOX:
         warnings.warn(" ".join(result.log.notes), stacklevel=2)
     if coarse:
         return (result.images * LEVELS).round().to(images)
@@ -122,6 +126,32 @@ def attack(
     # A 16-bit type can round a change up, past its budget; such values go one notch back.
     over = (attacked.float() - images.float()).abs() > (exact - images.float()).abs()
     return torch.where(over & (images.element_size() < 4), attacked.nextafter(images.detach()), attacked)
+
+
+def corrupt(images: Tensor, name: Any, *, severity: int | None = None, seed: int = 0) -> Tensor:
+    """(B, C, H, W) `images` under a corruption such as ``fog``; returns their like, on the 8-bit grid.
+
+    `severity` runs from 1 to 5, and is 3 unless given. An image's draws follow from `seed` and its row.
+    """
+    _require_batch(images)
+    parts = corruptions.chosen(name)
+    if len({part.name for part in parts}) > 1:
+        raise InputError("corrupt takes one corruption at a time")
+    part = parts[len(parts) // 2]
+    if severity is not None and severity != part.severity:
+        if len(parts) == 1:
+            raise InputError(f"{part.label} has its severity already; leave out `severity`")
+        part = corruptions.chosen(part.with_options({"severity": severity}))[0]
+    with torch.no_grad():
+        changed = part.apply(checked_pixels(images), Scene(Dice.of(seed, range(len(images)), images.device)))
+    return ((changed * LEVELS).round() if images.dtype == torch.uint8 else changed).to(images)
+
+
+def _require_batch(images: object) -> None:
+    if not isinstance(images, Tensor) or images.ndim != 4 or not len(images):
+        raise InputError(
+            "images must be a tensor shaped (batch, channels, height, width) with at least one image"
+        )
 
 
 def _full_mask(mask: Tensor | None, images: Tensor) -> Tensor | None:
@@ -138,7 +168,7 @@ def _full_mask(mask: Tensor | None, images: Tensor) -> Tensor | None:
 def evaluate(
     model: Any,
     data: Any,
-    attack: Choice | list[Choice] = "auto",
+    attack: Choice | list[Choice] | None = None,
     *,
     out: Path | str | None = None,
     progress: bool = False,
@@ -154,22 +184,23 @@ def evaluate(
     return _evaluated([_study_of(model, data, attack, options)], out, command, progress)
 
 
-def check(model: Any, data: Any, attack: Choice | list[Choice] = "auto", **options: Any) -> Check:
+def check(model: Any, data: Any, attack: Choice | list[Choice] | None = None, **options: Any) -> Check:
     """What `evaluate` would make of the same arguments, and how long it would take. It takes seconds."""
     with torch.inference_mode(False):
         return check_study(_study_of(model, data, attack, options))
 
 
-def _study_of(model: Any, data: Any, attack: Choice | list[Choice], options: dict[str, Any]) -> Study:
+def _study_of(model: Any, data: Any, attack: Choice | list[Choice] | None, options: dict[str, Any]) -> Study:
     options = {key: value for key, value in options.items() if value is not None}
     models, sets = _take(options, ModelSpec) | {"model": model}, _take(options, DataSpec) | {"path": data}
     settings = _take(options, Study) | {
-        key: options.pop(key) for key in ("defence", "defense") if key in options
+        key: options.pop(key) for key in ("defence", "defense", "corruption") if key in options
     }
     attacks = [
-        _with_options(each, options) for each in (attack if isinstance(attack, list | tuple) else [attack])
+        _with_options(each, options)
+        for each in (attack if isinstance(attack, list | tuple) else [attack or "auto"])
     ]
-    chosen = {"attacks" if attack == "auto" else "attack": attacks}  # only the default yields to `attacks`
+    chosen = {} if attack is None and not options else {"attack": attacks}
     return parse_study({"models": [models], "data": [sets]} | chosen | settings)
 
 

@@ -12,12 +12,36 @@ from feint.core.task import Finished
 def figures(finished: Sequence[Finished]) -> list[Figure]:
     curves = {(f.result.attack, f.result.norm): f for f in finished if "median_distance" in f.result.metrics}
     drawn: list[Figure] = [_accuracy_curve(each) for each in curves.values()]
+    if asked := [each for each in finished if "median_queries" in each.result.metrics]:
+        drawn.append(
+            Lines(
+                title="Success against queries",
+                caption="Of the images that the model gets right when clean.",
+                x_label="Queries for an image",
+                y_label="Attack success",
+                series=list(map(_query_curve, asked)),
+                log_x=True,
+                y_range=(0, 1),
+                percent=True,
+            )
+        )
     for each in finished:
         if each.strips:
             drawn.append(
                 Gallery(title=f"{each.result.attack} at {each.result.budget}", strips=each.strips[:4])
             )
     return drawn
+
+
+def _query_curve(finished: Finished) -> Series:
+    right, result = [record for record in finished.records() if record["clean"] > 0.5], finished.result
+    needed = np.array([record["queries"] if record["state"] == "broken" else np.inf for record in right])
+    counts = np.unique(np.geomspace(1, result.settings["queries"], 80).round())
+    return Series(
+        label=f"{result.attack} at {result.budget}",
+        x=counts.tolist(),
+        y=(needed <= counts[:, None]).mean(axis=1).tolist(),
+    )
 
 
 def _accuracy_curve(finished: Finished) -> Lines:

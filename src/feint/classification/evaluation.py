@@ -12,6 +12,7 @@ from feint.classification.attacks import ClassifierAttack
 from feint.classification.attacks.batch import Attacked, ImageBatch
 from feint.classification.certifiers import ClassifierCertifier
 from feint.classification.data.examples import Examples
+from feint.core.attacks.transform import Transform
 from feint.core.batches import l2_norm, max_abs
 from feint.core.errors import InputError
 from feint.core.figures import Picture, Strip
@@ -69,8 +70,11 @@ class ImageEvaluation(ShardEvaluation):
                 f"the model fails on {self.ids[rows[0]]}, whose size differs ({error}); give --size"
             ) from error
 
-    def attack(self, attack: ClassifierAttack, threat: Threat, *, keep_inputs: bool) -> Outcome:
-        groups = [_SizeGroup(rows, batch, batch.attack(attack, threat)) for rows, batch in self.batches]
+    def attack(self, attack: ClassifierAttack | Transform, threat: Threat, *, keep_inputs: bool) -> Outcome:
+        groups = [
+            _SizeGroup(rows, batch, batch.attack(attack, threat.fitted(batch.clean)))
+            for rows, batch in self.batches
+        ]
         outcome = self._outcome(groups, attacked=attack.name != "none")
         outcome.inputs = _Crafted(groups, (id(attack), type(threat)), threat)
         return outcome
@@ -80,9 +84,11 @@ class ImageEvaluation(ShardEvaluation):
         for rows, batch in self.batches:
             right = _share(batch.answers, batch.labels) > 0.5
             open_ = right & torch.tensor([self.ids[row] not in broken for row in rows])
-            proofs = certifier.prove(batch.problem(threat), open_.to(self.shard.device))
+            proofs = certifier.prove(
+                batch.problem(fitted := threat.fitted(batch.clean)), open_.to(self.shard.device)
+            )
             judged = self._records(
-                _SizeGroup(rows, batch, batch.settled(proofs.found, threat)), attacked=True
+                _SizeGroup(rows, batch, batch.settled(proofs.found, fitted)), attacked=True
             )
             for row, record, details in zip(rows, judged, proofs.details, strict=True):
                 if record["state"] != "broken":  # nothing was attacked, so nothing is said to stand
@@ -142,7 +148,8 @@ class ImageEvaluation(ShardEvaluation):
         if attacked:
             change = result.images - batch.clean
             # Leaving the image alone is always open to the attacker.
-            robust = _share(result.answers, batch.labels).minimum(clean)
+            robust = _share(result.answers, batch.labels)
+            robust = robust.minimum(clean) if result.adversarial else robust
             columns |= {
                 "answer": result.answers.mode().values,
                 "robust": robust,
@@ -168,13 +175,17 @@ class ImageEvaluation(ShardEvaluation):
                 record["state"] = "broken" if record["robust"] < 0.5 else "standing"
                 if record["state"] == "standing" and seed in result.log.chances:
                     record["break_chance"] = round(result.log.chances[seed], 3)
+            if result.counts_queries:
+                record["queries"] = 1 + result.log.queries[seed]
             if record.get("distance") == -1:
                 record["distance"] = None
         return records
 
     def _strips(self, group: _SizeGroup, records: dict[int, Record]) -> list[Strip]:
         right = [(index, records[row]) for index, row in enumerate(group.rows) if records[row]["clean"] > 0.5]
-        fooled = [item for item in right if item[1]["state"] == "broken"] or right
+        fooled = [
+            item for item in right if item[1]["state"] == "broken" and group.attacked.adversarial
+        ] or right
         strips = []
         for index, record in fooled[:: max(len(fooled) // STRIPS, 1)][:STRIPS]:
             clean, image = group.batch.clean[index], group.attacked.images[index]

@@ -24,6 +24,7 @@ METRICS = {
     "transfer_rate_all": Metric(label="Transfer rate, own errors included", better="lower", unit="percent"),
     "further_breaks": Metric(label="More search would break", better="lower", unit="count"),
     "median_distance": Metric(label="Median distance", better="higher"),
+    "median_queries": Metric(label="Median queries to break", better="higher", unit="count"),
     "l2": Metric(label="L2 change", better="higher"),
     "linf": Metric(label="Linf change", better="higher", unit="levels"),
 }
@@ -54,6 +55,8 @@ def summarise(records: Sequence[Record]) -> dict[str, Estimate]:
             metrics["median_distance"] = median
     if chances := [record["break_chance"] for record in records if "break_chance" in record]:
         metrics["further_breaks"] = Estimate(value=sum(chances), n=len(chances))
+    if broken and all("queries" in record for record in broken):
+        metrics["median_queries"] = bootstrap([record["queries"] for record in broken], np.median)
     if broken:
         metrics |= {name: bootstrap([record[name] for record in broken]) for name in ("l2", "linf")}
     return metrics

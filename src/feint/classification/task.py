@@ -1,30 +1,36 @@
 """Image classification as a task."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from feint.classification import metrics
 from feint.classification.attacks import ATTACKS
-from feint.classification.attacks.base import ClassificationProblem
-from feint.classification.attacks.batch import sample_of
+from feint.classification.attacks.base import ClassificationProblem, ClassifierAttack
+from feint.classification.attacks.batch import ImageBatch, are_probabilities, sample_of
+from feint.classification.attacks.masking import logarithm
 from feint.classification.certifiers import CERTIFIERS, ClassifierCertifier
 from feint.classification.charts import figures
 from feint.classification.data.examples import Examples
+from feint.classification.data.labels import wordnet_ids
 from feint.classification.data.layouts import open_images
 from feint.classification.evaluation import ImageEvaluation
 from feint.classification.models.classifier import Classifier
 from feint.classification.models.loading import MODELS, load_classifier
+from feint.core.attacks.problem import Problem
 from feint.core.engine import Engine
 from feint.core.engine.admission import FLAT_EXAMPLES, Sample
 from feint.core.engine.devices import device_of
+from feint.core.ensembles import mean_output
+from feint.core.errors import InputError
 from feint.core.figures import Figure
+from feint.core.grouping import grouped
 from feint.core.randomness import Dice, seeded
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
-from feint.core.task import Defence, Finished, Record, Task
+from feint.core.task import Defence, Finished, Record, Shard, Task
 from feint.core.threats import Threat
 
 SHARD_VALUES = {"cpu": 5_000_000, "cuda": 80_000_000}  # 33 and 531 photos of 224 x 224
@@ -38,7 +44,7 @@ class Classification(Task):
     certifiers = CERTIFIERS
     metrics = metrics.METRICS
     default_eps = {"linf": 4 / 255, "l2": 0.5}  # noqa: RUF012
-    nested_budgets = True
+    nested_budgets, has_positions = True, False
     evaluator = ImageEvaluation
     one_gradient = "fgsm:stop_early=false"
     transfer_metric = "transfer_rate"
@@ -56,7 +62,14 @@ class Classification(Task):
         return load_classifier(spec, data_classes=lambda: open_images(data, False).names if data else None)
 
     def open_data(self, spec: DataSpec, model: Classifier, *, training: bool = False) -> Examples:
-        return Examples(open_images(spec, training), model, spec.label_order, training=training)
+        images = open_images(spec, training)
+        if (
+            images.names
+            and not {*images.names} <= {*wordnet_ids(1000)}
+            and not all(map(str.isdecimal, images.names))
+        ):
+            model.data_classes = model.data_classes or images.names
+        return Examples(images, model, spec.label_order, training=training)
 
     def describe(self, model: Classifier, data: Examples) -> dict[str, str]:
         channels, height, width = data.shape
@@ -82,12 +95,23 @@ class Classification(Task):
         return defended
 
     def require(self, attack: object, threat: Threat, model: Classifier, data: Examples) -> None:
+        if threat.mask is not None and model.preprocessing and threat.mask.shape[2:] != data.shape[1:]:
+            raise InputError(
+                "the mask is {} x {}, and the model resizes and crops each photo to {} x {}; ".format(
+                    *threat.mask.shape[2:], *data.shape[1:]
+                )
+                + "draw the mask at that size, so that it is clear which pixels it means"
+            )
         if isinstance(attack, ClassifierCertifier):
             with seeded("admission"):
                 sample = self.sample(model, data, device_of(model))
                 (engine := Engine(model, "fp32", 1)).admit(sample)
                 dice = Dice.of(0, range(len(sample.inputs)))
-                attack.require(ClassificationProblem(engine, sample.inputs, threat, dice, dice.seeds * 0))
+                attack.require(
+                    ClassificationProblem(
+                        engine, sample.inputs, threat.fitted(sample.inputs), dice, dice.seeds * 0
+                    )
+                )
 
     def unattacked(self, record: Record) -> Record:
         return {name: value for name, value in record.items() if name != "unknown"} | {
@@ -103,6 +127,23 @@ class Classification(Task):
         alike = torch.stack([image for image in images if image.shape == images[0].shape]).to(device)
         with seeded("first image"):
             return sample_of(alike, Engine(model).exact(alike[:1]))
+
+    def problems(self, shard: Shard, attack: ClassifierAttack, threat: Threat) -> Iterator[Problem]:
+        images, labels = shard.data.load(shard.positions)
+        dice = Dice.of(shard.seed, range(len(images)), shard.device)
+        for rows in map(torch.tensor, grouped(range(len(images)), lambda row: images[row].shape).values()):
+            clean, own = (
+                torch.stack([images[row] for row in rows]).to(shard.device),
+                labels[rows].to(shard.device),
+            )
+            batch = ImageBatch(shard.engine, clean, own, dice.take(rows), shard.seed, not shard.data.labelled)
+            problem = batch.problem(threat)
+            yield problem.but(targets=attack.targets(problem, batch.classes))
+
+    def merged(self, outputs: list[Tensor]) -> Tensor:
+        return mean_output(
+            [logarithm(each) if are_probabilities(each[:1].detach()) else each for each in outputs]
+        )
 
     def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
         return metrics.summarise(records)

@@ -16,7 +16,7 @@ from feint.core.text import printable
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
-_KINDS = ["models", "attacks", "defences", "proofs"]
+_KINDS = ["models", "attacks", "defences", "proofs", "corruptions"]
 
 
 class _Command(click.Command):
@@ -103,7 +103,18 @@ _threat = _options(
         help="Repeatable. Default: auto; none for a clean run.",
     ),
     click.option("--eps", multiple=True, metavar="X[,X...]", help="Repeatable. The budgets, such as 4/255."),
-    click.option("--norm", metavar="linf|l2|mean-l1", help="The budget's norm. Default: linf."),
+    click.option(
+        "--norm",
+        metavar="NAME",
+        help="linf (default), l2, l1, mean-l1, l0 (eps counts pixels) or patch (a share of the area).",
+    ),
+    click.option("--mask", metavar="FILE", help="A picture that is white where attacks may change pixels."),
+    click.option(
+        "--corruption",
+        multiple=True,
+        metavar="NAME[:severity=N]",
+        help="Repeatable. Such as fog, or all. Without a severity, all five.",
+    ),
     click.option(
         "--defence",
         "--defense",

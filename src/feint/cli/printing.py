@@ -8,6 +8,7 @@ from rich.text import Text
 from feint import report, tasks
 from feint.core.parts import Part
 from feint.core.text import printable
+from feint.corruptions import ALEXNET_ERRORS, CORRUPTIONS
 from feint.runs.evaluation import Evaluation
 
 
@@ -28,6 +29,8 @@ def _table(header: list[str], rows: list[list[str]], title: str | None = None) -
 def print_evaluation(evaluation: Evaluation) -> None:
     console = _console()
     console.print(_table(*report.table(evaluation.summary)))
+    for title, header, rows in report.corruption_tables(evaluation.summary):
+        console.print(_table(header, rows, title))
     lines = [(line, "bold") for line in report.verdict(evaluation.summary)]
     lines += [(f"Note: {warning}", "yellow") for warning in evaluation.warnings]
     lines += [(f"Passed: {line}", "green") for line in evaluation.passed]
@@ -49,6 +52,16 @@ def _defaults(part: type[Part]) -> str:
 
 
 def print_parts(kind: str) -> None:
+    if kind == "corruptions":
+        named = {part.name: part for part in CORRUPTIONS}
+        _console().print(
+            _table(
+                ["Name", "What it is"],
+                [[name, named[name].summary()] for name in ALEXNET_ERRORS],
+                "Corruptions",
+            )
+        )
+        return
     for task in tasks.all_tasks():
         if kind == "models":
             header, rows = ["Name", "What it is"], [list(item) for item in task.models.items()]
@@ -56,7 +69,9 @@ def print_parts(kind: str) -> None:
             if (parts := task.attacks if kind == "attacks" else task.certifiers) is None:
                 continue
             header = ["Name", "What it does", "Norms", "Options"]
-            rows = [[part.name, part.summary(), ", ".join(part.norms), _defaults(part)] for part in parts]
+            rows = [
+                [part.name, part.summary(), ", ".join(part.all_norms()), _defaults(part)] for part in parts
+            ]
         else:
             header = ["Name", "What it does", "Options"]
             rows = [[part.name, part.summary(), _defaults(part)] for part in tasks.defences_of(task)]

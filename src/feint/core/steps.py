@@ -124,16 +124,15 @@ class Adaptive(StepRule):
 
     size: Schedule
     decays: tuple[float, float] = (0.6, 0.9)
-    moments: tuple[Tensor, Tensor] | None = None
+    mean: Tensor | None = None
+    square: Tensor | None = None
 
     def move(self, at: Point) -> Tensor:
         gradient = at.threat.masked(at.gradient)
         gradient = scaled_by(gradient, mean_abs(gradient))
-        mean, square = self.moments or (gradient, gradient.square())
-        self.moments = mean, square = (
-            gradient.lerp(mean, self.decays[0]),
-            gradient.square().lerp(square, self.decays[1]),
-        )
+        square = gradient.square()
+        self.mean = mean = gradient if self.mean is None else gradient.lerp(self.mean, self.decays[0])
+        self.square = square = square if self.square is None else square.lerp(self.square, self.decays[1])
         direction = mean / (square.sqrt() + 1e-12) if at.threat.box else at.threat.direction(mean)
         return at.confine(at.inputs.add(direction, alpha=self.size(at.done)))
 

@@ -15,12 +15,14 @@ STORE_FILE = "records.sqlite"
 EXAMPLES_FILE = "examples.csv"
 REPORT_FILE = "report.html"
 
-Access = Literal["gradients", "surrogate gradients", "scores", "boxes", "transfer", "none"]
+Access = Literal["gradients", "surrogate gradients", "scores", "boxes", "labels", "transfer", "none"]
 """What an attack uses of the model, from the most to the least."""
-BLACK_BOX = ("scores", "boxes")
+BLACK_BOX = ("scores", "boxes", "labels")
+CORRUPTED = "corrupted_"
+"""What the name of a figure under a corruption starts with."""
 PROVED = ("certified_accuracy", "undecided", "broken")
 """The metrics that only a proof has."""
-Role = Literal["direct", "transfer", "source", "unaware", "undefended", "proof"]
+Role = Literal["direct", "transfer", "source", "unaware", "undefended", "proof", "corruption"]
 """``source``: the examples made for transfer, on the model that they were made on. ``unaware``: made without
 knowing of the defence. ``undefended``: the defence's baseline. ``proof``: a method of ``--certify``."""
 
@@ -92,6 +94,8 @@ class Result(BaseModel):
     quantize: bool = False
     cap: float | None = None
     """A further bound on each value, under which the search ran."""
+    masked: bool = False
+    """Whether the attack was confined to a region."""
     access: Access | None = None
     black_box: bool = False
     """Whether an attack that wanted gradients had to settle for a black-box search."""
@@ -104,7 +108,7 @@ class Result(BaseModel):
 
     @property
     def budget(self) -> str:
-        return show_budget(self.norm, self.eps, self.cap)
+        return show_budget(self.norm, self.eps, self.cap, self.masked)
 
 
 class Comparison(BaseModel):
@@ -134,6 +138,10 @@ class Summary(BaseModel):
     """The ``unaware`` and ``undefended`` results that put a defence in perspective."""
     proofs: list[Result] = []
     """For each model, data set and budget, what was proved, beside the worst case if there is one."""
+    corruptions: list[Result] = []
+    """One for each model, data set, corruption and severity. `attack` names it, and `eps` is the severity."""
+    corruption_means: list[Result] = []
+    """Their mean, for each model and data set."""
     comparisons: list[Comparison] = []
     gates: list[str] = []
     doubts: list[str] = []

@@ -1,7 +1,7 @@
 """What a kind of model supplies so that runs, transfer, resuming and reports are written once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,8 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from feint.core.attacks.base import Attack
+from feint.core.attacks.problem import Problem
 from feint.core.engine import Engine
 from feint.core.engine.admission import Sample
+from feint.core.engine.devices import device_of
+from feint.core.ensembles import mean_output
 from feint.core.errors import InputError
 from feint.core.figures import Figure, Strip
 from feint.core.keys import PartKey
@@ -22,7 +25,9 @@ from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
 from feint.core.summary import Access, Metric, Result
 from feint.core.threats import THREATS, Linf, Norm, Threat
+from feint.core.threats.patch import Patch
 
+PATCH_SHARE = 0.02
 Record = dict[str, Any]
 """One example under one attack, as finite JSON. Scalars become CSV columns.
 
@@ -199,6 +204,10 @@ class Task(ABC):
     """Defences that only this task has."""
     metrics: ClassVar[Mapping[str, Metric]]
     default_eps: ClassVar[Mapping[Norm, float]]
+    has_positions: ClassVar[bool] = True
+    """Whether its ground truth says where things are."""
+    has_state: ClassVar[bool] = False
+    """Whether a model's output depends on its earlier ones, so that several cannot be merged."""
     nested_budgets: ClassVar[bool] = False
     """Whether each result, and not only the worst case, counts what its attack found at smaller budgets."""
     evaluator: ClassVar[type[ShardEvaluation]]
@@ -256,19 +265,20 @@ class Task(ABC):
             budgets = [attack.eps]
         elif budgets and attack.norm and attack.norm != (norm or Linf.norm):
             raise InputError(f"attack '{attack.name}' has its own norm, so it needs its own eps as well")
-        own = attack.norms[0]
+        own, budgets = attack.norms[0], budgets or list(filter(None, [attack.default_eps]))
         # A number given without a norm is a pixel value, which not every norm's budget is.
         usual = Linf.norm if budgets and attack.eps is None and THREATS[own].largest > 1 else own
         norm = attack.norm or norm or usual
-        if norm not in attack.norms:
+        if norm not in attack.all_norms():
             raise InputError(
-                f"attack '{attack.name}' works in {' or '.join(attack.norms)}, not {norm}; "
+                f"attack '{attack.name}' works in {' or '.join(attack.all_norms())}, not {norm}; "
                 f"use --norm {own}, or give it its own budget, as in "
                 f"{attack.name}:norm={own},eps={self.default_eps.get(own, 0.5):.3g}"
             )
-        if not budgets and norm not in self.default_eps:
+        defaults = {Patch.norm: PATCH_SHARE, **self.default_eps}
+        if not budgets and norm not in defaults:
             raise InputError(f"there is no default budget in {norm}; give --eps")
-        asked = [THREATS[norm](float(eps), quantize) for eps in budgets or [self.default_eps[norm]]]
+        asked = [THREATS[norm](float(eps), quantize) for eps in budgets or [defaults[norm]]]
         if any(threat.eps and not threat.searched().eps for threat in asked):
             raise InputError(
                 "a budget under 1/255 allows no change on the 8-bit grid; raise it, or do not quantize"
@@ -289,6 +299,18 @@ class Task(ABC):
         if shard.engine.plan is None:  # the same sample, whichever shard comes first
             shard.engine.admit(self.sample(shard.model, shard.data, shard.device))
         return self.evaluator(shard)
+
+    def problems(self, shard: Shard, attack: Any, threat: Threat) -> Iterator[Problem]:
+        """The shard's examples, on which a patch or a universal change is trained."""
+        raise NotImplementedError
+
+    def whole_input(self, model: Any, data: Any) -> Tensor:
+        """The data's first image or frame, as an attack meets it."""
+        return self.sample(model, data, device_of(model)).inputs
+
+    def merged(self, outputs: list[Any]) -> Any:
+        """The outputs of several models as that of one."""
+        return mean_output(outputs)
 
     @abstractmethod
     def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:

@@ -117,6 +117,9 @@ class TrainingTask(ABC):
     makes_model: ClassVar[bool] = True
     """False when an attack's generator is trained instead of the model, so the folder is not a MODEL."""
 
+    scored_on_test: ClassVar[bool] = True
+    """Whether `feint eval` leaves out its training examples, so that some must be kept back for it."""
+
     def __init__(self, task: Task, model: Any, data: Any, recipe: Recipe) -> None:
         self.task, self.model, self.data = task, model, data
         self.recipe = recipe  # the trainer fills in the defaults before the first batch
@@ -157,6 +160,10 @@ class TrainingTask(ABC):
     def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
         """Figures named in `metrics`; the first one chooses the best epoch."""
         return self.task.summarise(records)
+
+    def beside_headline(self, headline: str) -> Sequence[str | None]:
+        """The figures that are shown with it."""
+        return [self.metrics[headline].clean]
 
     def multi_step_attack(self, attack: Attack) -> Attack | None:
         """What replaces a single-step attack once the model has overfitted to it; None for other attacks."""

@@ -66,7 +66,7 @@ class DenseEvaluation(ShardEvaluation):
     def attack(self, attack: Attack, threat: Threat, *, keep_inputs: bool) -> Outcome:
         if attack.name == "none":
             return Outcome([self._record()])
-        problem = self.problem(threat)
+        problem = self.problem(threat := threat.fitted(self.example.pixels))
         found = attempt(attack, problem) if threat.eps else SearchResult.at(problem.clean)
         outcome = self._judged(problem, found)
         outcome.inputs = _Crafted(self.example, found.inputs, threat) if keep_inputs else None

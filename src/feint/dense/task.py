@@ -2,15 +2,21 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
 
+from feint.core.attacks.base import Attack
+from feint.core.attacks.problem import Problem
 from feint.core.figures import Bars, Figure, Gallery, Series
+from feint.core.randomness import derive_seed
 from feint.core.stats import Estimate, maximum
-from feint.core.task import Defence, Finished, Record, Task
+from feint.core.task import Defence, Finished, Record, Shard, Task
+from feint.core.threats import Threat
 from feint.dense.data import DenseData
+from feint.dense.evaluation import DenseEvaluation
 from feint.dense.model import DenseModel
 
 Breakdown = dict[str, tuple[float, float]]
@@ -44,6 +50,14 @@ class DenseTask(Task):
     @abstractmethod
     def breakdowns(self, records: Sequence[Record]) -> dict[str, Breakdown]:
         """By what the figure is broken down, as in ``IoU by class``."""
+
+    def problems(self, shard: Shard, attack: Attack, threat: Threat) -> Iterator[Problem]:
+        for row, position in enumerate(shard.positions):
+            evaluation = self.evaluation(
+                replace(shard, positions=[position], seed=derive_seed(shard.seed, row))
+            )
+            assert isinstance(evaluation, DenseEvaluation)
+            yield evaluation.problem(threat)
 
     def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
         clean = {f"clean_{name}": figure for name, figure in self.pooled(records, "clean_").items()}

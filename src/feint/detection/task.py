@@ -10,6 +10,7 @@ from torch import Tensor
 
 from feint.core.engine.admission import Sample
 from feint.core.engine.precision import Network
+from feint.core.ensembles import mean_output
 from feint.core.io.files import write_text
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
@@ -21,6 +22,7 @@ from feint.detection.data.boxes import Boxes
 from feint.detection.data.layouts import has_boxes, open_boxes
 from feint.detection.evaluation import BoxEvaluation
 from feint.detection.models import MODELS, Detector, is_detector, load_detector
+from feint.detection.models.base import Output
 
 NEAR_CHANCE = 0.02
 
@@ -66,6 +68,14 @@ class Detection(DenseTask):
 
     def sample(self, model: Detector, data: Boxes, device: torch.device) -> Sample:
         return Sample(data.read(0, device).pixels, _evidence)
+
+    def merged(self, outputs: list[Output]) -> Output:
+        """All their candidates. The final detections are the first one's."""
+        mean_output([each.logits[:, 0] for each in outputs])  # refuses other classes
+        boxes, logits = (
+            torch.cat(parts, dim=1) for parts in zip(*(each[:2] for each in outputs), strict=True)
+        )
+        return Output(boxes, logits, outputs[0].detections)
 
     def pooled(self, records: Sequence[Record], prefix: str) -> dict[str, Estimate]:
         return metrics.pooled(records, prefix)

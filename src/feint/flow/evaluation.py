@@ -5,8 +5,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
 
+import torch
 from torch import Tensor
 
+from feint.core.attacks.base import Attack
 from feint.core.attacks.problem import with_float32_finish
 from feint.core.attacks.search import SearchResult
 from feint.core.attacks.verdict import attempt, judge
@@ -59,9 +61,10 @@ class PairEvaluation(ShardEvaluation):
             self.pair.frames = on_grid(self.pair.frames)
         self.flows = PairFlows(shard.engine, self.pair, shard.dice, shard.aside)
 
-    def attack(self, attack: FlowAttack, threat: Threat, *, keep_inputs: bool) -> Outcome:
+    def attack(self, attack: Attack, threat: Threat, *, keep_inputs: bool) -> Outcome:
+        options = attack if isinstance(attack, FlowAttack) else FlowAttack(detect=False)
         try:
-            problem = attack.problem(self.flows, threat).but(tick=self.shard.tick)
+            problem = options.problem(self.flows, threat).but(tick=self.shard.tick)
             run = partial(attempt, attack)
             found = with_float32_finish(problem, run) if attack.access == "gradients" else run(problem)
         except LeftOut as reason:
@@ -77,7 +80,7 @@ class PairEvaluation(ShardEvaluation):
         log = problem.log
         outcome = Outcome([record], attacked if keep_inputs else None, log.notes, access=log.access)
         with self.shard.aside():
-            if attack.detect and "unknown" not in record:
+            if options.detect and "unknown" not in record:
                 record |= self._detect(attacked.frames, flow)
             if self.shard.illustrate:
                 outcome.strips.append(
@@ -104,7 +107,8 @@ class PairEvaluation(ShardEvaluation):
         # An unknown flow counts as pointing right out of the frame.
         flows = [flow + max(self.pair.size) for flow in clean] if unknown else verdict.outputs
         with self.shard.aside():
-            draws = [self._compare(*each, problem.target) for each in zip(flows, clean, strict=True)]
+            visible = ~problem.covered(verdict.inputs)
+            draws = [self._compare(*each, problem.target, visible) for each in zip(flows, clean, strict=True)]
         record = {"example": self.pair.id} | {name: fmean(draw[name] for draw in draws) for name in draws[0]}
         return record | spent | ({"unknown": unknown} if unknown else {}), flows[0]
 
@@ -121,20 +125,23 @@ class PairEvaluation(ShardEvaluation):
         scores = clean if flow is self.flows.clean[0] else detector_scores(frames, flow, self._estimate)
         return scores | {f"clean_{name}": score for name, score in clean.items()}
 
-    def _compare(self, flow: Tensor, reference: Tensor, target: Tensor) -> dict[str, float]:
-        shift = length(flow - reference)
+    def _compare(self, flow: Tensor, reference: Tensor, target: Tensor, visible: Tensor) -> dict[str, float]:
+        shift, target, rest = length(flow - reference), target & visible, ~target & visible
         ttc_error, depth_error = collision_errors(flow, reference)
         means = {
             "target_shift": shift[target],
-            "off_target_shift": shift[~target],
+            "off_target_shift": shift[rest],
             "ttc_error": ttc_error[target],
-            "off_target_ttc_error": ttc_error[~target],
+            "off_target_ttc_error": ttc_error[rest],
             "depth_error": depth_error[target],
         }
         if self.pair.labels is not None:
-            means |= {f"{name}_shift": shift[self.pair.showing(ids)] for name, ids in CATEGORIES.items()}
+            means |= {
+                f"{name}_shift": shift[self.pair.showing(ids) & visible] for name, ids in CATEGORIES.items()
+            }
         figures = {name: values.mean().item() for name, values in means.items() if len(values)}
         if (truth := self.pair.truth) is not None:
+            truth = truth.where(visible[:, None], torch.nan)
             figures["epe"], figures["fl_all"] = accuracy(flow, truth)
             figures["clean_epe"], figures["clean_fl_all"] = accuracy(reference, truth)
             figures["true_motion"] = accuracy(0 * reference, truth)[0]

@@ -3,22 +3,29 @@
 import copy
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from feint.core.attacks.base import Attack
+from feint.core.attacks.problem import Problem
 from feint.core.engine.admission import Sample
 from feint.core.figures import Figure
 from feint.core.io import video
 from feint.core.io.splits import split_folders
+from feint.core.randomness import derive_seed
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
-from feint.core.task import Defence, Finished, Record, Task
+from feint.core.task import Defence, Finished, Record, Shard, Task
 from feint.core.threats import Threat
 from feint.flow.attacks import ATTACKS
 from feint.flow.attacks.base import FlowAttack
+from feint.flow.attacks.problem import LeftOut
 from feint.flow.charts.figures import figures
 from feint.flow.data.layouts import recognise
 from feint.flow.data.pairs import Pairs, open_pairs
@@ -26,6 +33,7 @@ from feint.flow.data.regions import check_available
 from feint.flow.evaluation import PairEvaluation, sample_of
 from feint.flow.metrics import records as scoring
 from feint.flow.models import MODELS, FlowModel, is_flow_model, load
+from feint.flow.models.base import THROUGH
 
 MOST_ENTRIES = 5000
 EXCERPT = (192, 384)
@@ -77,8 +85,8 @@ class FlowTask(Task):
             return "none", "a finite flow"
         return f"a mean motion of {record['true_motion']:.2f} px", f"off by {record['clean_epe']:.2f} px"
 
-    def require(self, attack: FlowAttack, threat: Threat, model: FlowModel, data: Pairs) -> None:
-        for name in (attack.target, attack.perturb):
+    def require(self, attack: Attack, threat: Threat, model: FlowModel, data: Pairs) -> None:
+        for name in (attack.target, attack.perturb) if isinstance(attack, FlowAttack) else ():
             check_available(name, data)
 
     def excerpt(self, model: FlowModel, data: Pairs) -> tuple[Pairs, float]:
@@ -95,6 +103,18 @@ class FlowTask(Task):
 
     def sample(self, model: FlowModel, data: Pairs, device: torch.device) -> Sample:
         return sample_of(model, data.read(0, device))
+
+    def whole_input(self, model: FlowModel, data: Pairs) -> Tensor:
+        return data.read(0).frames[:, 0]
+
+    def problems(self, shard: Shard, attack: FlowAttack, threat: Threat) -> Iterator[Problem]:
+        for row, position in enumerate(shard.positions):
+            evaluation = self.evaluation(
+                replace(shard, positions=[position], seed=derive_seed(shard.seed, row))
+            )
+            assert isinstance(evaluation, PairEvaluation)
+            with suppress(LeftOut):
+                yield attack.problem(evaluation.flows, threat).approximated(THROUGH)
 
     def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
         return scoring.summarise(records)

@@ -49,7 +49,7 @@ def _matrix(summary: Summary, data: str, results: Sequence[Result], cleans: dict
     for name, own in grouped(results, subject).items():
         # Attacks with different goals each have a worst case; the cell takes the most damaging.
         cells = {
-            column: max((_tinted(summary, r, scale) for r in alike), key=lambda cell: cell.damage or 0)
+            column: max((tinted(summary, r, scale) for r in alike), key=lambda cell: cell.damage or 0)
             for column, alike in grouped(own, _column).items()
         }
         before = [Cell.of(cleans.get(name))] if cleans else []
@@ -120,7 +120,7 @@ def transfers(summary: Summary) -> list[Grid]:
         scale = _scale(summary, results)
         rows = []
         for source, own in grouped(results, lambda result: result.source or "").items():
-            cells = {subject(result): _tinted(summary, result, scale, counted=True) for result in own}
+            cells = {subject(result): tinted(summary, result, scale, counted=True) for result in own}
             rows.append([Cell(source), *(cells.get(target, Cell()) for target in targets[:MAX_COLUMNS])])
         header = [Cell("Made on ↓", "shown to →"), *(Cell(target) for target in targets)]
         grids.append(Grid(f"{_measured(summary, results)} on {data}, under {attack}", header, rows))
@@ -144,7 +144,7 @@ def budget_curves(summary: Summary) -> list[Lines]:
         if not lines:
             continue
         measure = metric(summary, name)
-        unit, levels = norm_style(norm)
+        unit, levels, _ = norm_style(norm)
         stretch = 255 if levels else 1
         proofs = grouped((r for r in summary.proofs if (r.data, r.norm) == (data, norm)), subject)
         proved = [
@@ -204,7 +204,7 @@ def _scale(summary: Summary, results: Sequence[Result]) -> float:
     return full_scale(f for r in results for f in (headline(summary, r), clean(summary, r)) if f)
 
 
-def _tinted(summary: Summary, result: Result, scale: float, *, counted: bool = False) -> Cell:
+def tinted(summary: Summary, result: Result, scale: float, *, counted: bool = False) -> Cell:
     figure = headline(summary, result)
     if figure is None:
         return Cell("no figure", "nothing to count", style="aside") if counted else INCONCLUSIVE

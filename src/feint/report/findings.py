@@ -1,10 +1,12 @@
 """The verdict: what a reader must know before any table."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from feint.core.grouping import grouped
 from feint.core.summary import PROVED, Result, Summary
 from feint.core.text import printable
+from feint.report import corruptions
 from feint.report.reading import (
     Measurement,
     attack_and_budget,
@@ -74,7 +76,12 @@ class Finding:
 def verdict(summary: Summary) -> list[str]:
     """The sentences to read first: what casts doubt on the run, what it found, and how far that holds."""
     found = findings(summary)
-    sentences = [*alarms(summary), *map(str, found[:MAX_FINDINGS]), *provisos(summary, found)]
+    sentences = [
+        *alarms(summary),
+        *map(str, found[:MAX_FINDINGS]),
+        *corruptions.sentences(summary)[:MAX_FINDINGS],
+        *provisos(summary, found),
+    ]
     return list(map(printable, sentences))
 
 
@@ -87,7 +94,9 @@ def alarms(summary: Summary) -> list[str]:
         )
     if not summary.complete:
         sentences.append("Partial run: it stopped before the end. Run the same command again to finish it.")
-    if undecided := [result for result in summary.results if result.headline is None]:
+    if undecided := [
+        result for result in (*summary.results, *summary.corruptions) if result.headline is None
+    ]:
         which = some(f"{subject(result)} under {attack_and_budget(result)}" for result in undecided)
         why = (undecided[0].inconclusive or "nothing could be scored").rstrip(".")
         sentences.append(f"Inconclusive, so no evidence of robustness: {which}. Cause: {why}.")
@@ -111,6 +120,7 @@ def findings(summary: Summary) -> list[Finding]:
 
 def provisos(summary: Summary, found: list[Finding]) -> list[str]:
     sentences = [_bracket(summary, proof) for proof in summary.proofs[-MAX_FINDINGS:]]
+    sentences += list(_limits_of_threat(summary))[:MAX_FINDINGS]
     if len(found) > MAX_FINDINGS:
         sentences.append(f"{len(found) - MAX_FINDINGS:,} more data sets and budgets are in the tables.")
     if not summary.results:
@@ -118,10 +128,23 @@ def provisos(summary: Summary, found: list[Finding]) -> list[str]:
     elif summary.proofs:
         pass
     elif not any(map(attacked, summary.results)):
-        sentences.append("No attack was run, so this says nothing about robustness.")
+        what = "an attacker" if summary.corruptions else "robustness"
+        sentences.append(f"No attack was run, so this says nothing about {what}.")
     elif any(attacked(finding.standings[0].result) for finding in found):
         sentences.append(BOUND)
     return sentences
+
+
+def _limits_of_threat(summary: Summary) -> Iterator[str]:
+    asked = [r.settings.get("queries") or 0 for r in summary.results if r.attack.startswith("auto")]
+    if any(asked):
+        yield (
+            f"With queries={max(asked):,}, the attacker had only the model's answers; "
+            "one with the weights may do far more."
+        )
+    for result in summary.worst_case:
+        if result.settings.get("grey") and (figure := headline(summary, result)):
+            yield f"A plain grey patch in the same places takes {subject(result)} to {figure}."
 
 
 def _bracket(summary: Summary, proof: Result) -> str:

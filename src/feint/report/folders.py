@@ -75,7 +75,15 @@ def joined(runs: Sequence[Run]) -> Summary:
     shared = {model for model, count in uses.items() if count > 1}
     lists = {
         field: [_renamed(item, shared, run.name) for run in runs for item in getattr(run.summary, field)]
-        for field in ("results", "worst_case", "context", "proofs", "comparisons")
+        for field in (
+            "results",
+            "worst_case",
+            "context",
+            "proofs",
+            "corruptions",
+            "corruption_means",
+            "comparisons",
+        )
     }
     measures = {name: measure for run in runs for name, measure in run.summary.measures.items()}
     doubts = list(dict.fromkeys(doubt for run in runs for doubt in run.summary.doubts))

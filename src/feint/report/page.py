@@ -15,7 +15,7 @@ from feint.core.grouping import grouped
 from feint.core.io.files import write_text
 from feint.core.summary import Summary
 from feint.core.text import printable
-from feint.report import comparisons, findings, results
+from feint.report import comparisons, corruptions, findings, results
 from feint.report.folders import Rebuild, Run, joined, read_runs
 from feint.report.grid import Cell, Grid
 from feint.report.reading import attack_and_budget, attacked, heading, some, subject
@@ -61,6 +61,7 @@ def write_report(folders: Sequence[Path], out: Path, rebuild: Rebuild | None = N
     summary = joined(runs)
     found = findings.findings(summary)
     makers: dict[str, Callable[[Summary], Sequence[Grid | Figure]]] = {
+        "corruptions": corruptions.grids,
         "models": comparisons.side_by_side,
         "budgets": comparisons.budget_curves,
         "defences": comparisons.defences,
@@ -76,6 +77,7 @@ def write_report(folders: Sequence[Path], out: Path, rebuild: Rebuild | None = N
         summary=summary,
         alarms=findings.alarms(summary),
         findings=found[: findings.MAX_FINDINGS],
+        corrupted=corruptions.sentences(summary)[: findings.MAX_FINDINGS],
         provisos=findings.provisos(summary, found),
         warnings=_warnings(summary),
         parts={name: _part(make(summary)) for name, make in makers.items()},
@@ -132,7 +134,11 @@ def _title(runs: Sequence[Run], summary: Summary) -> str:
 
 def _warnings(summary: Summary) -> dict[str, str]:
     """Each warning once, with the results that it is about."""
-    raised = [(text, r) for r in (*summary.results, *summary.context, *summary.proofs) for text in r.warnings]
+    raised = [
+        (text, r)
+        for r in (*summary.results, *summary.context, *summary.proofs, *summary.corruptions)
+        for text in r.warnings
+    ]
     return {
         text: some((f"{subject(r)} on {r.data}, {attack_and_budget(r)}" for _, r in pairs), between="; ")
         for text, pairs in grouped(raised, lambda pair: pair[0]).items()

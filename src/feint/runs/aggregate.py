@@ -6,6 +6,7 @@ Only the manifest and the store are read: no model or data set is loaded.
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from typing import get_args
 
 import numpy as np
 
@@ -14,8 +15,9 @@ from feint.core.figures import Figure
 from feint.core.grouping import grouped
 from feint.core.keys import ThreatKey
 from feint.core.stats import bootstrap, sign_test
-from feint.core.summary import BLACK_BOX, Comparison, Cost, Result, Summary, least_access
+from feint.core.summary import BLACK_BOX, Comparison, Cost, Result, Role, Summary, least_access
 from feint.core.task import Finished, Record
+from feint.runs import corrupted
 from feint.runs.manifest import JobSpec, RunManifest
 from feint.runs.proofs import Proofs
 from feint.runs.store import Store, Totals
@@ -29,18 +31,21 @@ def aggregate(manifest: RunManifest, store: Store) -> tuple[Summary, list["Study
     studies = [StudyResults(jobs, store) for jobs in grouped(manifest.jobs, lambda job: job.study).values()]
     worst = [list(study.worst_cases()) for study in studies]
     proofs = [each for study, own in zip(studies, worst, strict=True) for each in study.brackets(own)]
+    means = [result for study in studies for result in study.corruption_means()]
     summary = Summary(
         complete=all(study.complete for study in studies),
         results=[result for study in studies for result in study.of_role("direct", "transfer")],
         worst_case=[result for own in worst for result in own],
         proofs=proofs,
         context=[result for study in studies for result in study.of_role("unaware", "undefended")],
+        corruptions=[result for study in studies for result in study.of_role("corruption")],
+        corruption_means=means,
         comparisons=[comparison for study in studies for comparison in study.comparisons()],
         measures={
             name: metric
             for study in studies
-            for name, metric in study.task.metrics.items()
-            if any(name in each.result.metrics for each in study.finished.values())
+            for name, metric in corrupted.measures(study.task).items()
+            if any(name in r.metrics for r in (*study.of_role(*get_args(Role)), *means))
         },
         **manifest.model_dump(include={"title", "command", "seed", "environment", "gates"}),
     )
@@ -62,6 +67,7 @@ class StudyResults:
             self.complete &= bool(totals.inconclusive) or len(records) >= job.count
             if records or totals.inconclusive:
                 result = self._result(job, records, totals)
+                result = corrupted.as_corrupted(result, self.task) if job.role == "corruption" else result
                 self.finished[job.id] = Finished(result, partial(self.records, job), totals.strips)
         self.jobs = [job for job in jobs if job.id in self.finished]
 
@@ -86,7 +92,7 @@ class StudyResults:
     def _inside(self, threat: ThreatKey, job: JobSpec) -> Iterator[Record]:
         """Those of a job's verdicts whose change lies inside `threat`, by its own threat or by its size."""
         wholly = threat.contains(job.key.threat)
-        return (r for r in self._decided(job) if wholly or threat.holds(r, job.key.threat.quantize))
+        return (r for r in self._decided(job) if wholly or threat.holds(r, job.key.threat))
 
     def _worst(self, alternatives: Iterable[Iterable[Record]]) -> list[Record]:
         """For each example of the first set of records, its worst record in any set."""
@@ -153,7 +159,8 @@ class StudyResults:
             quantize=key.threat.quantize,
             cap=cap,
             access="transfer" if job.role == "transfer" else used or job.access,
-            black_box=used in BLACK_BOX,
+            black_box=used in BLACK_BOX and job.access not in BLACK_BOX,
+            masked=bool(key.threat.mask),
             unknown=len(unknown),
             relative=not job.labelled or bool(headline and self.task.metrics[headline].relative),
             settings=job.settings | ({"cap": cap} if "cap" in job.settings else {}),
@@ -162,6 +169,18 @@ class StudyResults:
 
     def of_role(self, *roles: str) -> list[Result]:
         return [self.finished[job.id].result for job in self.jobs if job.role in roles]
+
+    def _under_corruptions(self) -> Iterator[list[JobSpec]]:
+        yield from grouped(
+            (job for job in self.jobs if job.role == "corruption"), lambda job: job.subject
+        ).values()
+
+    def corruption_means(self) -> Iterator[Result]:
+        for jobs in self._under_corruptions():
+            first = next(iter(self.store.records(jobs[0].id)), {})
+            on_imagenet = jobs[0].labelled and first.get("classes") in (1000, 1001)
+            if mean := corrupted.mean_of([self.finished[job.id].result for job in jobs], on_imagenet):
+                yield mean
 
     def worst_cases(self) -> Iterator[Result]:
         """Each example's worst case over everything that was verified inside each threat."""
@@ -252,3 +271,7 @@ class StudyResults:
             for figure in self.task.figures([self.finished[job.id] for job in group]):
                 figure.section = figure.section or f"{group[0].victim} on {group[0].key.data}"
                 yield figure
+        for jobs in self._under_corruptions():
+            figure = corrupted.gallery([self.finished[job.id] for job in jobs])
+            figure.section = f"{jobs[0].victim} on {jobs[0].key.data}"
+            yield figure

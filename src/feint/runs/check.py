@@ -101,6 +101,9 @@ def check_study(study: Study) -> Check:
             "attacks": ["none", task.one_gradient],
             "defences": [],
             "certify": None,
+            "corruptions": [],
+            "mask": None,
+            "transfer": False,
             "eps": [],
             "norm": None,
         }

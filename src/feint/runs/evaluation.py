@@ -35,7 +35,7 @@ class Evaluation:
 
     @property
     def _all(self) -> list[Result]:
-        return [*self.results, *self.summary.proofs]
+        return [*self.results, *self.summary.proofs, *self.summary.corruptions]
 
     @property
     def metrics(self) -> dict[str, Estimate]:
@@ -45,7 +45,14 @@ class Evaluation:
             key=lambda each: each[PROVED[0]].value,
             default={},
         )
-        return worst_result(self.summary).metrics | {name: proved[name] for name in PROVED if name in proved}
+        means = self.summary.corruption_means
+        corrupted = worst_result(self.summary, means).metrics if means else {}
+        own = worst_result(self.summary).metrics
+        return (
+            own
+            | {name: each for name, each in corrupted.items() if name not in own}
+            | {name: proved[name] for name in PROVED if name in proved}
+        )
 
     @property
     def cost(self) -> Cost:
@@ -82,4 +89,9 @@ class Evaluation:
 
     def __repr__(self) -> str:
         header, rows = report.table(self.summary)
-        return "\n".join([tabulate(rows, header, disable_numparse=True), "", *report.verdict(self.summary)])
+        tables = [("", header, rows), *report.corruption_tables(self.summary)]
+        shown = (
+            f"{title}\n{tabulate(rows, header, disable_numparse=True)}\n".lstrip()
+            for title, header, rows in tables
+        )
+        return "\n".join([*shown, *report.verdict(self.summary)])

@@ -2,15 +2,16 @@
 
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from feint.core.errors import InputError, unknown
 from feint.core.parts import parse_number
-from feint.core.summary import PROVED, Metric, Result, Summary
+from feint.core.summary import CORRUPTED, PROVED, Metric, Result, Summary
 from feint.core.task import Task
 from feint.report.reading import attack_and_budget, attacked, subject
+from feint.runs.corrupted import MCE, measures
 from feint.runs.study import Study
 
 HEADLINE = "headline"
@@ -48,16 +49,27 @@ def gates_of(study: Study, task: Task) -> list[str]:
     if (bound := getattr(study, f"fail_{right}")) is not None:
         gates.append(Gate(HEADLINE, ">=" if right == "under" else "<=", bound))
     for gate in gates:
-        if (metric := {**task.metrics, HEADLINE: headline}.get(gate.metric)) is None:
-            raise unknown("metric", gate.metric, task.metrics)
+        if (metric := {**measures(task), HEADLINE: headline}.get(gate.metric)) is None:
+            raise unknown("metric", gate.metric, measures(task))
         if gate.metric in PROVED and study.certify is None:
             raise InputError(f"a gate on {gate.metric} needs proofs; give --certify")
-        if metric.unit in ("percent", "score") and gate.bound > 1 and not metric.relative:
+        if _about_corruptions(gate) and not study.corruptions:
+            raise InputError(f"a gate on {gate.metric} needs corruptions; give --corruption")
+        if (
+            metric.unit in ("percent", "score")
+            and gate.bound > 1
+            and not metric.relative
+            and metric is not MCE
+        ):
             raise InputError(f"a gate on {gate.metric} takes a fraction; did you mean {gate.bound / 100:g}?")
     return list(map(str, gates))
 
 
-def worst_result(summary: Summary) -> Result:
+def _about_corruptions(gate: Gate) -> bool:
+    return gate.metric == "mce" or gate.metric.startswith(CORRUPTED)
+
+
+def worst_result(summary: Summary, among: Sequence[Result] = ()) -> Result:
     """The result with the worst headline; an inconclusive one comes first."""
 
     def merit(result: Result) -> float:
@@ -67,7 +79,7 @@ def worst_result(summary: Summary) -> Result:
             1 if summary.measures[result.headline].better == "higher" else -1
         )
 
-    return min(summary.worst_case or summary.results, key=merit)
+    return min(among or summary.worst_case or summary.results, key=merit)
 
 
 def check_gates(summary: Summary) -> tuple[list[str], list[str]]:
@@ -88,13 +100,19 @@ def check_gates(summary: Summary) -> tuple[list[str], list[str]]:
 
 
 def _inconclusive(summary: Summary) -> list[Result]:
-    return [r for r in summary.results if r.inconclusive] or [r for r in summary.worst_case if r.inconclusive]
+    return [r for r in (*summary.results, *summary.corruptions) if r.inconclusive] or [
+        r for r in summary.worst_case if r.inconclusive
+    ]
 
 
 def _covered(gate: Gate, summary: Summary) -> Iterator[tuple[Result, str]]:
     """The results that a gate is about, each with its metric's name."""
     if gate.metric == HEADLINE:
-        yield from ((result, result.headline or "") for result in summary.worst_case or summary.results)
+        judged = summary.worst_case or summary.corruption_means or summary.results
+        yield from ((result, result.headline or "") for result in judged)
+        return
+    if _about_corruptions(gate):
+        yield from ((result, gate.metric) for result in summary.corruption_means)
         return
     if gate.metric in PROVED:
         yield from ((result, gate.metric) for result in summary.proofs)

@@ -47,7 +47,7 @@ class JobSpec(BaseModel):
 
     @property
     def attacks(self) -> bool:
-        return self.key.attack.name != "none"
+        return self.key.attack.name != "none" and self.role != "corruption"
 
     @property
     def subject(self) -> object:
@@ -61,7 +61,12 @@ class JobSpec(BaseModel):
     @property
     def description(self) -> str:
         key = self.key
-        budget = f" at {show_budget(key.threat.norm, key.threat.eps)}" if self.attacks else ""
+        budget = (
+            f" at {show_budget(key.threat.norm, key.threat.eps, masked=bool(key.threat.mask))}"
+            if self.attacks
+            else ""
+        )
+        budget += f" at severity {self.settings['severity']}" if self.role == "corruption" else ""
         origin = f" from {key.source}" if key.source else ""
         return f"{self.attack}{budget}{origin} on {self.victim}, {key.data}"
 

@@ -25,7 +25,7 @@ def _write_examples(path: Path, studies: Sequence[StudyResults]) -> None:
     def rows() -> Iterator[dict[str, Any]]:
         for study in studies:
             for job in study.jobs:
-                if job.role in ("direct", "transfer", "proof"):
+                if job.role in ("direct", "transfer", "proof", "corruption"):
                     finished = study.finished[job.id]
                     about = finished.result.model_dump(
                         include={"model", "data", "defence", "attack", "norm", "eps", "source"}

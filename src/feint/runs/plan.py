@@ -5,21 +5,26 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import xxhash
 
+from feint import corruptions
 from feint.core.attacks.base import Attack
+from feint.core.attacks.trained import Trained
 from feint.core.errors import InputError, unknown
 from feint.core.grouping import grouped
+from feint.core.io.masks import read_mask
 from feint.core.keys import PartKey
 from feint.core.parts import Choice, Part
 from feint.core.summary import Role
 from feint.core.task import Certifier, Defence, Task
-from feint.core.threats import Threat
+from feint.core.threats import Linf, Threat
 from feint.core.user_code import state_digest
+from feint.corruptions import Corruption
 from feint.runs.manifest import JobKey, JobSpec
 from feint.runs.study import Study
 from feint.tasks import defences_of
@@ -88,14 +93,13 @@ def check_size(study: Study) -> None:
             math.prod(len(_values(v)) for v in c.values()) if isinstance(c, dict) else 1 for c in choices
         )
 
-    sources = len(study.transfer) if isinstance(study.transfer, list) else len(study.models) * study.transfer
     sizes = (
         len(study.models),
         len(study.data),
         count(study.attacks),
         count(study.defences),
         len(study.eps),
-        sources,
+        len(study.sources),
     )
     if (total := math.prod(max(size, 1) for size in sizes)) > MAX_JOBS:
         raise InputError(
@@ -106,9 +110,11 @@ def check_size(study: Study) -> None:
         if times > 1:
             raise InputError(f"{times} {kind} are called '{label}'; give each a `name`")
     labels = [model.label for model in study.models]
-    for name in study.transfer if isinstance(study.transfer, list) else ():
-        if name not in labels:
+    for source, group in study.sources.items():
+        for name in (name for name in group if name not in labels):
             raise unknown("source for transfer", name, labels)
+        if len(group) != 1 and (not group or {*labels} <= {*group} or source in labels):
+            raise InputError(f"the sources {group} leave no other model to transfer to")
 
 
 def _located(choice: Choice, study: Study) -> Choice:
@@ -120,13 +126,40 @@ def _located(choice: Choice, study: Study) -> Choice:
 
 
 def attacks_of(study: Study, task: Task) -> list[tuple[Attack, Threat]]:
-    attacks = [
-        task.attacks.create(_located(choice, study)).beside(study.folder) for choice in sweep(study.attacks)
+    given = [
+        task.attacks.create(_located(c, study)).beside(study.folder) for c in sweep(study.chosen_attacks)
+    ]
+    if any(attack.name != "none" and not isinstance(attack, Trained) for attack in given):
+        given = [_with_own_budget(attack, study.norm or Linf.norm) for attack in given]
+    attacks = [each for attack in given for each in (attack, attack.baseline) if each]
+    if study.mask is not None and all(attack.name == "none" for attack in attacks) and not study.certify:
+        raise InputError("--mask confines an attack, and there is none; leave it out")
+    return [(attack, threat) for attack in attacks for threat in _threats(attack, study, task)]
+
+
+def _with_own_budget(attack: Attack, norm: str) -> Attack:
+    """A trained attack keeps its own budget where the run's is for other attacks, in another norm."""
+    if not isinstance(attack, Trained) or norm in attack.norms:
+        return attack
+    return attack.model_copy(
+        update={"norm": attack.norms[0], "eps": attack.default_eps if attack.eps is None else attack.eps}
+    )
+
+
+def _threats(attack: Attack, study: Study, task: Task) -> list[Threat]:
+    threats = task.threats(attack, study.norm, study.eps, study.on_grid)
+    if study.mask is None or attack.name == "none":
+        return threats
+    mask = read_mask(study.locate(study.mask) if isinstance(study.mask, str | Path) else study.mask)
+    return [replace(threat, mask=mask) for threat in threats]
+
+
+def corruptions_of(study: Study, task: Task) -> list[tuple[Attack, Threat]]:
+    parts = [
+        part for choice in sweep(study.corruptions) for part in corruptions.chosen(_located(choice, study))
     ]
     return [
-        (attack, threat)
-        for attack in attacks
-        for threat in task.threats(attack, study.norm, study.eps, study.on_grid)
+        (part.for_positions() if task.has_positions else part, Linf(1.0, study.on_grid)) for part in parts
     ]
 
 
@@ -156,7 +189,7 @@ def _namesakes(parts: Iterable[Part | None]) -> dict[int, int]:
 
 
 def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
-    attacks = attacks_of(study, task)
+    attacks = attacks_of(study, task) + corruptions_of(study, task)
     defences = [
         None if str(choice).lower() == "none" else defences_of(task).create(_located(choice, study))
         for choice in sweep(study.defences or ["none"])
@@ -164,13 +197,13 @@ def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
     certifier = certifier_of(study, task)
     smoothed = bool(certifier and certifier.defence)
     if certifier:
-        attacks += [
-            (certifier, threat) for threat in task.threats(certifier, study.norm, study.eps, study.on_grid)
-        ]
+        attacks += [(certifier, threat) for threat in _threats(certifier, study, task)]
         defences = [certifier.defence] if smoothed else defences
     numbers = _namesakes(attack for attack, _ in attacks) | _namesakes(defences)
     models = [model.label for model in study.models]
-    sources = study.transfer if isinstance(study.transfer, list) else models * study.transfer
+    sources = study.sources
+    if task.has_state and any(len(group) > 1 for group in sources.values()):
+        raise InputError("each tracker follows a track of its own, so several cannot be one source")
     attack_limit = min(filter(None, (study.limit, study.attack_limit)), default=None)
     transfer_limit = min(filter(None, (attack_limit, study.transfer_limit)), default=None)
 
@@ -183,7 +216,9 @@ def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
         source: Victim,
         limit: int | None,
     ) -> Job:
-        run = attack if role in ("direct", "proof") or attack.name == "none" else attack.for_transfer()
+        run = attack
+        if role not in ("direct", "proof", "corruption") and attack.name != "none":
+            run = attack.for_other_models() if role in ("source", "transfer") else attack.for_transfer()
         key = JobKey(
             model=victim.model,
             defence=victim.key[1],
@@ -198,7 +233,7 @@ def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
             role=role,
             task=task.name,
             study=index,
-            attack=attack.label + key.attack.suffix,
+            attack=(attack.title if isinstance(attack, Corruption) else attack.label) + key.attack.suffix,
             defence=victim.defence.label + key.defence.suffix if victim.defence and key.defence else None,
             settings=run.settings,
             goal=run.scope,
@@ -211,6 +246,9 @@ def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
         victim, bare = Victim(model, defence, numbers.get(id(defence), 0)), Victim(model)
         job, clean = partial(planned, data.label, attack, threat), attack.name == "none"
         limit = study.limit if clean else attack_limit
+        if isinstance(attack, Corruption):
+            jobs.append(job("corruption", victim, victim, study.limit))
+            continue
         jobs.append(job("proof" if attack is certifier else "direct", victim, victim, limit))
         if attack is certifier or smoothed:
             continue
@@ -223,7 +261,9 @@ def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
         elif model in sources and len(models) > 1:
             jobs.append(job("source", bare, bare, transfer_limit))
         jobs += [
-            job("transfer", victim, Victim(other), transfer_limit) for other in sources if other != model
+            job("transfer", victim, Victim(other), transfer_limit)
+            for other, group in sources.items()
+            if model not in group
         ]
     # Where two roles need the same work, the one that is shown keeps it.
     unique = grouped(jobs, lambda job: job.spec.key).values()

@@ -27,7 +27,7 @@ class Proofs:
             for record in self.store.records(other.id)
             if record.get("state") == "broken"
             and "other_input" not in record
-            and (threat.contains(other.key.threat) or threat.holds(record, other.key.threat.quantize))
+            and (threat.contains(other.key.threat) or threat.holds(record, other.key.threat))
         }
 
     def _proved_by(self, place: int) -> set[str]:

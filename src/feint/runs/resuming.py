@@ -65,6 +65,8 @@ def _facts(workers: Sequence[Worker], jobs: Sequence[Job]) -> Iterator[tuple[str
         if not part.built_in:
             yield f"a setting inside {label}", user_code.state_digest(part, floats_only=True)
         yield from _code(label, part)
+        if function := getattr(part, "source", None):
+            yield f"the function of {label}", user_code.source_digest(function)
         # A key leaves defaults out, and a later release may have other ones.
         for name, value in part.settings.items():
             yield f"the {name} of {label}", value
@@ -104,7 +106,7 @@ def _changes(
             yield f"{name} changed" + ("" if digests else f" from {old} to {new}")
     ids = {job.id for job in now.jobs}
     for job in earlier.jobs:
-        if job.id not in ids and job.role in ("direct", "transfer", "proof"):
+        if job.id not in ids and job.role in ("direct", "transfer", "proof", "corruption"):
             yield f"it has '{job.description}', and this study's models, data, attacks or eps leave that out"
     # Fewer examples are fine if none had been done: that is how an unreadable file is removed.
     for name, count in earlier.examples.items():

@@ -33,7 +33,7 @@ from feint.runs.check import gist
 from feint.runs.gate import gates_of
 from feint.runs.manifest import RunManifest, read_manifest
 from feint.runs.outputs import write_tables
-from feint.runs.plan import Job, attacks_of, certifier_of, check_size, list_jobs
+from feint.runs.plan import Job, attacks_of, certifier_of, check_size, corruptions_of, list_jobs
 from feint.runs.resuming import add_fingerprints, check_same_study
 from feint.runs.schedule import assign_examples, pending, proof_items
 from feint.runs.store import ShardResult, Store
@@ -52,6 +52,7 @@ def run_studies(
         if task := tasks.named_task(study.models[0].model):
             attacks_of(study, task)  # a slip in an attack should not wait for a download or a training run
             certifier_of(study, task)
+            corruptions_of(study, task)
 
     with ExitStack() as stack:
         if out is not None:

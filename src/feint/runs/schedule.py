@@ -5,12 +5,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 from feint import training
+from feint.core.attacks.trained import Trained
 from feint.core.errors import InputError
 from feint.core.grouping import grouped
 from feint.core.notes import notes_of
 from feint.core.randomness import derive_seed
+from feint.core.specs import ModelSpec
 from feint.core.task import Certifier
 from feint.runs.plan import Job
 from feint.runs.proofs import Proofs
@@ -29,17 +32,24 @@ def assign_examples(worker: Worker, jobs: Sequence[Job]) -> list[list[int]]:
         return training.unseen(worker.specs[model], worker.data(model, data), worker.model(model))
 
     @cache
-    def sample(source: str, victim: str, name: str, limit: int | None) -> tuple[list[int], list[str]]:
-        ids, notes = worker.data(source, name).ids, []
-        positions = set(range(len(ids)))
+    def sample(
+        source: str, victim: str, name: str, limit: int | None, trained: Path | None
+    ) -> tuple[list[int], list[str]]:
+        data, notes = worker.data(source, name), []
+        ids, positions = data.ids, set(range(len(data.ids)))
         insisted = (worker.data_specs[name].split or "").lower().startswith("train")
-        for model in dict.fromkeys((source, victim)):
-            if (allowed := unseen(model, name)) is not None:
+        shaped = {
+            model: unseen(model, name) for model in (*worker.study.sources.get(source, [source]), victim)
+        }
+        if trained:
+            shaped["the attack"] = training.unseen(ModelSpec(model=None, weights=trained), data)
+        for what, allowed in shaped.items():
+            if allowed is not None:
                 fate = "are scored as asked, which flatters it" if insisted else "were left out"
-                notes.append(f"{len(ids) - len(allowed)} examples that trained {model} {fate}.")
+                notes.append(f"{len(ids) - len(allowed)} examples that trained {what} {fate}.")
                 positions = positions if insisted else positions & set(allowed)
-        if not positions:
-            raise InputError(f"every example of {name} was used to train {victim}; give it other data")
+            if not positions:
+                raise InputError(f"every example of {name} was used to train {what}; give it other data")
         if limit is not None:
             positions = set(
                 heapq.nsmallest(limit, positions, lambda p: derive_seed(worker.study.seed, ids[p]))
@@ -48,7 +58,8 @@ def assign_examples(worker: Worker, jobs: Sequence[Job]) -> list[list[int]]:
 
     samples = []
     for job in jobs:
-        positions, notes = sample(job.source.model, job.victim.model, job.data, job.limit)
+        trained = job.attack.weights if isinstance(job.attack, Trained) else None
+        positions, notes = sample(job.source.model, job.victim.model, job.data, job.limit, trained)
         data = worker.data(job.victim.model, job.data)
         worker.task.require(job.attack, job.threat, worker.defended(job.victim), data)
         job.spec.count, job.spec.labelled, job.spec.notes = (

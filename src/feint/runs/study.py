@@ -57,14 +57,17 @@ class Study(Settings):
     defences: Annotated[list[Any], _Many] = []  # noqa: RUF012
     certify: Any = None
     """A method of proof."""
+    corruptions: Annotated[list[Any], _Many] = []  # noqa: RUF012
+    mask: Any = None
+    """A picture, or from Python an array, that is white where attacks may change pixels."""
     eps: Annotated[list[Number], BeforeValidator(_budgets)] = []  # noqa: RUF012
     norm: Annotated[Norm, BeforeValidator(lambda name: str(name).lower())] | None = None
     task: str | None = None
     limit: PositiveInt | None = None
     attack_limit: PositiveInt | None = None
     transfer_limit: PositiveInt | None = None
-    transfer: bool | list[str] = False
-    """Try each model's examples, or those of the models named, on the others."""
+    transfer: bool | list[str | list[str]] = False
+    """Try each model's examples, or those of the models named, on the others. An inner list is one source."""
     seed: int = 0
     quantize: bool = False
     save_images: bool = False
@@ -82,6 +85,29 @@ class Study(Settings):
     @property
     def on_grid(self) -> bool:
         return self.quantize or self.save_images
+
+    @property
+    def chosen_attacks(self) -> list[Any]:
+        """Corruptions alone come with no attack, unless something asks for one."""
+        asked = (
+            "attacks" in self.model_fields_set
+            or self.eps
+            or self.norm
+            or self.certify
+            or self.transfer
+            or self.mask is not None
+        )
+        return self.attacks if asked or not self.corruptions else ["none"]
+
+    @property
+    def sources(self) -> dict[str, list[str]]:
+        """For transfer, each source's name and its models."""
+        named = (
+            self.transfer
+            if isinstance(self.transfer, list)
+            else [m.label for m in self.models] * self.transfer
+        )
+        return {" + ".join(group): group for group in map(_each, named)}
 
     def locate(self, path: Path | str) -> Path:
         return Path(os.path.normpath(self.folder / Path(path).expanduser()))
@@ -122,6 +148,7 @@ class Study(Settings):
 
 _SINGULAR = {
     "model": "models",
+    "corruption": "corruptions",
     "attack": "attacks",
     "defence": "defences",
     "defense": "defences",

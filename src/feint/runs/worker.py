@@ -11,11 +11,13 @@ from torch import nn
 from feint import tasks, training
 from feint.core.engine import FRESH_PASSES, Engine
 from feint.core.engine.devices import choose_device, device_of, frozen_eval
+from feint.core.ensembles import ensemble
 from feint.core.errors import Inconclusive, InputError
 from feint.core.grouping import grouped
 from feint.core.randomness import seeded
 from feint.core.summary import Cost
 from feint.core.task import Data, Outcome, Shard, ShardEvaluation, Task
+from feint.runs.corrupted import one_picture
 from feint.runs.plan import Job, Victim
 from feint.runs.store import ShardResult
 from feint.runs.study import Study
@@ -81,6 +83,9 @@ class Worker(ExitStack):
         self._engines: dict[object, Engine] = {}
 
     def model(self, label: str) -> nn.Module:
+        if label not in self._models and label not in self.specs:
+            members = list(map(self.model, self.study.sources[label]))
+            self._models[label] = self.task, ensemble(members, self.task.merged)
         if label not in self._models:
             with seeded("loading", self.study.seed):
                 spec = training.trained_spec(self.specs[label])
@@ -160,7 +165,7 @@ class Worker(ExitStack):
                     digest,
                     [record | access for record in outcome.records],
                     outcome.warnings + notes,
-                    outcome.strips,
+                    one_picture(outcome.strips) if job.spec.role == "corruption" else outcome.strips,
                     outcome.inconclusive,
                     job_meter.spent,
                     engine.plan,

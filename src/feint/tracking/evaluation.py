@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from feint.core.attacks.problem import AttackLog
+from feint.core.attacks.transform import Transform
 from feint.core.attacks.verdict import NAN, no_clean_answer, too_many, unknown_summary, why_unknown
 from feint.core.engine import FRESH_PASSES, Engine
 from feint.core.engine.admission import Sample
@@ -21,7 +22,7 @@ from feint.core.threats import Threat
 from feint.core.vision.boxes import EMPTY, Box
 from feint.tracking import protocol
 from feint.tracking.attacks import TrackerAttack
-from feint.tracking.attacks.hooks import Attacking, FrameCache
+from feint.tracking.attacks.hooks import Attacking, FrameCache, Transforming
 from feint.tracking.attacks.view import Attacker
 from feint.tracking.charts.filmstrip import Filmstrip
 from feint.tracking.data import layouts
@@ -96,8 +97,20 @@ class SequenceEvaluation(ShardEvaluation):
     def attack(self, attack: TrackerAttack, threat: Threat, *, keep_inputs: bool) -> Outcome:
         if attack.name == "none":
             return Outcome([self._record(self.clean[0], self.clean_scores) | {"linf": 0.0}])
-        cache = FrameCache(threat.quantize) if keep_inputs and attack.where == "frame" else None
-        return self._attack(Crafted(attack, threat, self.tracker, self.shard.engine, cache, {}))
+        cache = (
+            FrameCache(threat.quantize)
+            if keep_inputs and getattr(attack, "where", "frame") == "frame"
+            else None
+        )
+        crafted = Crafted(attack, threat, self.tracker, self.shard.engine, cache, {})
+        return self._transform(attack, crafted) if isinstance(attack, Transform) else self._attack(crafted)
+
+    def _transform(self, transform: Transform, crafted: Crafted) -> Outcome:
+        hooks = [Transforming(transform, crafted.threat, self.shard.dice, clip) for clip in self.references]
+        outcome = self._passes(hooks.__getitem__, crafted.cache)
+        crafted.noise = {"linf": hooks[0].linf, "rms": (hooks[0].squares / len(self.clean[0].entries)) ** 0.5}
+        outcome.records[0] |= crafted.noise
+        return replace(outcome, inputs=crafted)
 
     def _attack(self, crafted: Crafted) -> Outcome:
         hooks: list[Attacking] = []
@@ -131,7 +144,11 @@ class SequenceEvaluation(ShardEvaluation):
 
     def receive(self, outcome: Outcome) -> Outcome:
         crafted: Crafted = outcome.inputs
-        if crafted.tracker._modules is self.tracker._modules and self.tracker.defence:
+        if (
+            crafted.tracker._modules is self.tracker._modules
+            and self.tracker.defence
+            and not isinstance(crafted.attack, Transform)
+        ):
             # The same tracker behind a defence. An attacker who ignores that still sees where it looks.
             attack = crafted.attack.model_copy(update={"stay": False})
             return self._attack(replace(crafted, attack=attack, cache=None))

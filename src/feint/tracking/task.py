@@ -1,19 +1,26 @@
 """Tracking as a task."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
+from feint.core.attacks.base import Attack
+from feint.core.attacks.problem import Problem
+from feint.core.attacks.transform import Transform
 from feint.core.engine.admission import Sample
+from feint.core.errors import InputError
 from feint.core.figures import Figure
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
-from feint.core.task import Defence, Finished, Record, Task
+from feint.core.task import Defence, Finished, Record, Shard, Task
+from feint.core.threats import Threat
 from feint.tracking.attacks import ATTACKS
 from feint.tracking.attacks.rtaa import RtaaDefence
+from feint.tracking.attacks.sampling import frame_problems
 from feint.tracking.charts.figures import figures
 from feint.tracking.data.export import write_results
 from feint.tracking.data.sequences import Clips, is_tracking_data, open_clips
@@ -31,7 +38,7 @@ class Tracking(Task):
     attacks = ATTACKS
     defences = (RtaaDefence,)
     metrics = scoring.METRICS
-    evaluator = SequenceEvaluation
+    evaluator, has_state = SequenceEvaluation, True
     default_eps: ClassVar = {"linf": 10 / 255}
 
     def claims_model(self, model: object) -> bool:
@@ -75,6 +82,16 @@ class Tracking(Task):
 
     def sample(self, model: Tracker, data: Clips, device: torch.device) -> Sample:
         return sample_of(model, data.clip(0), device)
+
+    def require(self, attack: Attack, threat: Threat, model: Tracker, data: Clips) -> None:
+        if getattr(attack, "where", None) == "crop" and not threat.box:
+            raise InputError(f"a budget in {threat.norm} counts the frame's pixels; leave out where=crop")
+
+    def whole_input(self, model: Tracker, data: Clips) -> Tensor:
+        return next(data.clip(0).frames(torch.device("cpu"))).image()[None]
+
+    def problems(self, shard: Shard, attack: Transform, threat: Threat) -> Iterator[Problem]:
+        return frame_problems(shard, attack, threat)
 
     def unattacked(self, record: Record) -> Record:
         return scoring.unattacked(record)

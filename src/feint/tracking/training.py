@@ -23,6 +23,7 @@ from feint.tracking.attacks import TrackerAttack
 from feint.tracking.attacks.csa import Csa
 from feint.tracking.attacks.generator import Generator
 from feint.tracking.attacks.hooks import confined
+from feint.tracking.attacks.sampling import jittered
 from feint.tracking.attacks.view import Attacker, View
 from feint.tracking.data.clips import Clip
 from feint.tracking.data.frames import Frame
@@ -34,7 +35,6 @@ SEARCHES = 4
 """Search regions cut for each template."""
 EPOCH_VISITS = 10_000  # a large data set's clips are visited once an epoch, a small one's many times
 VALIDATION_FRAMES = 60
-SHIFT, STRETCH = 0.25, 0.15  # the jitter of the last box, in units of its scale
 
 
 class Visit(NamedTuple):
@@ -85,12 +85,8 @@ class ClipTraining(TrainingTask):
         with torch.no_grad():
             state = self.model.start(template.frame, _truth(template))
         for search in searches:
-            box, jitter = _truth(search), random.normal(size=3) * (self.recipe.augment != "none")
-            centre, sides = (
-                box.centre + jitter[:2] * SHIFT * box.scale,
-                np.exp(jitter[2] * STRETCH) * np.array(box[2:]),
-            )
-            search.state = replace(state, box=Box.around(*centre.tolist(), *sides.tolist()))
+            draws = random.normal(size=3) * (self.recipe.augment != "none")
+            search.state = replace(state, box=jittered(_truth(search), draws))
         return Visit(template, searches)
 
     def encoded(self, template: View, pixels: Tensor) -> Any:
@@ -110,7 +106,7 @@ class ClipTraining(TrainingTask):
 
 
 class GeneratorTraining(ClipTraining):
-    makes_model = False
+    makes_model = scored_on_test = False
     trained_module: Generator
 
     def __init__(self, task: Task, model: Any, data: Clips, recipe: Recipe, csa: Csa) -> None:

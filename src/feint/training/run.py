@@ -24,6 +24,7 @@ from feint.training.checkpoints import STATE_FILE
 from feint.training.curves import write_curves
 from feint.training.distributed import DistributedContext, process_group
 from feint.training.manifest import FORMAT, MANIFEST_FILE, TrainingManifest, read_manifest
+from feint.training.patterns import PatternTraining, names_pattern, pattern_attack
 from feint.training.schedule import TrainingSchedule
 from feint.training.seen import SEEN_FILE, checksum, read_seen, seen_by, seen_text
 from feint.training.split import Fingerprints, Split, fingerprints
@@ -80,15 +81,18 @@ def _training_task(
     spec: ModelSpec, data: DataSpec, recipe: Recipe, task_name: str | None, distributed: DistributedContext
 ) -> TrainingTask:
     named = tasks.named_task(spec.model)
-    if named and task_name in (None, named.name) and hasattr(_training_module(named), "load_for"):
+    hardens = not any(map(names_pattern, recipe.attacks))
+    if hardens and named and task_name in (None, named.name) and hasattr(_training_module(named), "load_for"):
         task, model = named, _training_module(named).load_for(spec, data)
     else:
         task, model = tasks.load(spec, data, task_name)
     model = (model if named else copy.deepcopy(model)).to(distributed.device).float()
     for weight in (weight for weight in model.parameters() if not weight.is_leaf):
         weight.detach_().requires_grad_()  # TorchScript copies weights as results of the originals
-    training_task: TrainingTask = _training_module(task).training_task(
-        task, model, task.open_data(data, model, training=True), recipe
+    given = task, model, task.open_data(data, model, training=True), recipe
+    pattern = pattern_attack(task, recipe)
+    training_task: TrainingTask = (
+        PatternTraining(*given, pattern) if pattern else _training_module(task).training_task(*given)
     )
     if recipe.loss not in training_task.losses:
         raise InputError(
@@ -98,13 +102,13 @@ def _training_task(
         raise InputError(f"{task.name} models cannot be smoothed; leave out --noise")
     if recipe.bound_weight is not None and "ibp" not in recipe.loss:
         raise InputError("--bound-weight is for the ibp and mtl-ibp losses")
-    given = {key: getattr(recipe, key) for key in recipe.model_fields_set}
+    stated = {key: getattr(recipe, key) for key in recipe.model_fields_set}
     defaults = {
         **training_task.defaults,
         "batch_size": max(training_task.defaults["batch_size"], distributed.size),
     }
     training_task.recipe = Recipe.parse(
-        defaults | {k: v for k, v in given.items() if v is not None and v != []}
+        defaults | {k: v for k, v in stated.items() if v is not None and v != []}
     )
     return training_task
 
@@ -115,7 +119,7 @@ def _training_module(task: Task) -> Any:
 
 def _tests_on_it(training_task: TrainingTask, spec: DataSpec) -> bool:
     """Whether `feint eval`, given the same data, would read the training examples."""
-    if not training_task.makes_model:
+    if not training_task.scored_on_test:
         return False
     if not isinstance(spec.path, str | Path):
         return True  # an object has no splits

@@ -12,6 +12,7 @@ from feint.core.errors import InputError
 from feint.core.keys import show_budget
 from feint.core.randomness import derive_seed
 from feint.core.threats import Threat
+from feint.core.threats.base import Selection
 from feint.core.training import TrainingTask
 from feint.training.split import Split
 
@@ -29,6 +30,8 @@ class AttackConfig:
         (threat,) = training_task.task.threats(
             attack, recipe.norm, [] if recipe.eps is None else [recipe.eps]
         )
+        if training_task.makes_model and isinstance(threat, Selection):
+            raise InputError(f"a model cannot be hardened in {threat.norm}; train in linf, l2 or l1")
         return cls(attack, threat)
 
     @property

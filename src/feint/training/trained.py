@@ -22,9 +22,7 @@ def trained_spec(spec: ModelSpec) -> ModelSpec:
     manifest = read_manifest(folder)
     if not manifest.makes_model:
         attack = manifest.recipe["attacks"][0].partition(" ")[0].partition(":")[0]
-        raise InputError(
-            f"{folder} holds an attack's network, not a model; use --attack {attack}:weights=..."
-        )
+        raise InputError(f"{folder} holds a trained attack, not a model; use --attack {attack}:weights=...")
     if not (folder / TRAINED_WEIGHTS).is_file():
         raise InputError(f"{folder} has no weights yet; run its `feint train` command again to resume it")
     # Only these, and classes only as a list: a folder must not make feint read other files.

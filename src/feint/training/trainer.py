@@ -167,7 +167,7 @@ class Trainer:
         records = distributed.gather(records)
         figures = training_task.summarise(records) if records else {}
         headline = next(iter(figures), None)
-        wanted = (headline, training_task.metrics[headline].clean) if headline else ()
+        wanted = (headline, *training_task.beside_headline(headline)) if headline else ()
         return {name: figures[name] for name in wanted if name in figures}
 
     def _is_best(self, figures: dict[str, Estimate]) -> bool:

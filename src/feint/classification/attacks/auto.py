@@ -4,8 +4,10 @@ An image is attacked towards each of its likeliest wrong classes. A pair's *gap*
 as a multiple of what the searches have closed so far. What is learnt is shared among the images of a shard.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Self
 
 import torch
 from pydantic import Field
@@ -13,17 +15,25 @@ from torch import Tensor
 
 from feint.classification.attacks.allocation import allocate
 from feint.classification.attacks.base import ATTACKS, ClassificationProblem, ClassifierAttack
+from feint.classification.attacks.label_only import by_labels, gives_labels
 from feint.classification.attacks.masking import unmasked
+from feint.classification.attacks.min_norm import MinNorm
 from feint.classification.attacks.pairs import MASK_WIDTH, REFINE, RIVALS, Kind, Pairs
 from feint.classification.attacks.random_search import doubted, narrowing_search, widening_search
 from feint.classification.attacks.standard import Square
+from feint.classification.attacks.transfer import Bsr
+from feint.core.attacks.base import SPARSE_NORMS
+from feint.core.attacks.placement import tried_places
 from feint.core.attacks.problem import Problem, cascade
+from feint.core.attacks.queries import Queried
 from feint.core.attacks.scripted import scripted_steps
 from feint.core.attacks.search import SearchResult
+from feint.core.attacks.sparse import suited
 from feint.core.attacks.surrogates import users_layers, with_bpda
 from feint.core.engine import RANDOM_DRAWS
 from feint.core.parts import Number
 from feint.core.steps import Momentum, cosine
+from feint.core.threats.patch import Patch
 
 _SCREEN = Kind(2, "clean", (1, 0.2))
 _SHORT = Kind(9, widths=(0.3, 0.1))
@@ -33,8 +43,18 @@ _KINDS = (
     Kind(40, sizes=(0.5, 0.02), widths=(0.5, 0.02), finish=10),
     Kind(40, "blocks", (1, 0.01), widths=(0.2, 0.005), finish=10),
 )
+_SPARSE_KINDS = {
+    "l1": (Kind(40, widths=(1, 0.05)), Kind(40, "blocks", widths=(0.5, 0.02))),
+    "l0": (Kind(30, widths=(1, 0.1)),),
+}
 _THROUGH_MASKS = Kind(100, widths=(MASK_WIDTH, MASK_WIDTH), undetach=True)
 _ESTIMATED = Kind(20, "best", (1, 0.2))  # each step costs hundreds of passes
+_PATCH = Kind(80, "clean", widths=(0.3, 0.1))
+_PLACES, _BEST_PLACES = 6, 3
+_SMALL_IMAGE = (
+    64 * 64
+)  # pixels; its passes are cheap, and a patch of a few pixels has many places that differ
+_FOR_OTHERS = Bsr(steps=40, copies=5)
 _FULL_SEARCH = 5000
 _MASKED_SHARE = 0.15  # of the survivors: where random search wins on more, the model masks its gradient
 
@@ -46,19 +66,44 @@ def _nearest(pairs: Pairs, kind: Kind, rivals: int, gap: float = torch.inf) -> N
     pairs.search(kind, rows, order[rows, places])
 
 
+def _from_outside(pairs: Pairs) -> None:
+    """The pixels that matter most often show only under a larger budget, which is then shrunk."""
+    if not len(rows := (~pairs.found.fooled).nonzero()[:, 0]):
+        return
+    some = pairs.problem.take(rows)
+    free = some.but(threat=replace(some.threat.unbounded(some.clean), quantize=False))
+    inputs = some.threat.project(some.clean, MinNorm(rivals=3).sparse_search(free).inputs)
+    pairs.add(rows, inputs)
+
+
 @ATTACKS.add
-class Auto(ClassifierAttack):
+class Auto(Queried, ClassifierAttack):
     """Tries several kinds of search, keeps to those that break images, and sees through masked gradients."""
+
+    further_norms = SPARSE_NORMS
 
     effort: Number = Field(1, gt=0, le=1000)
     """Scales the work that one more broken image is worth."""
+    transfer: bool = False
+    """Make examples that are meant for other models. A transfer study sets it."""
+
+    def for_other_models(self) -> Self:
+        return self.for_transfer().model_copy(
+            update={"transfer": self.transfer or not ({"transfer", "queries"} & self.model_fields_set)}
+        )
 
     @property
     def expected_steps(self) -> tuple[float, float]:
         return 1, 150 * self.effort**0.5  # measured: 100 to 250
 
     def run(self, problem: ClassificationProblem) -> SearchResult:
-        found = cascade(unmasked(problem), [self._first_pass, self._survivors])
+        if self.queries:
+            return self._asking(problem)
+        usable = unmasked(problem)
+        if isinstance(problem.threat, Patch):
+            return self._patches(usable, problem.threat)
+        transfers = self.transfer and problem.threat.norm in self.norms and usable.log.access != "scores"
+        found = cascade(usable, [*[self._for_others] * transfers, self._first_pass, self._survivors])
         if users_layers(problem) and len(rows := (~found.fooled).nonzero()[:, 0]):
             # The user's surrogate may be worse than the one that would have been found without it.
             rest = problem.take(rows)
@@ -67,10 +112,38 @@ class Auto(ClassifierAttack):
                 found.merge(rows, pairs.found, False)
         return found
 
+    def _asking(self, problem: ClassificationProblem) -> SearchResult:
+        if not gives_labels(problem.scores):
+            return self.by_scores(problem)
+        problem.log.access = "labels"
+        return by_labels(problem, self.allowance(problem))
+
+    def _for_others(self, problem: ClassificationProblem) -> SearchResult:
+        found = _FOR_OTHERS.run(problem)
+        _, found.fooled, found.answer, _ = problem.engine.judge(found.inputs, problem.objective())
+        return found
+
+    def _patches(self, problem: ClassificationProblem, threat: Patch) -> SearchResult:
+        """Many places briefly, then the usual searches at the best few."""
+        small = problem.clean.shape[2:].numel() <= _SMALL_IMAGE
+        found, squares = tried_places(problem, round(_PLACES * (4 if small else 1) * self.effort**0.5) or 1)
+        best = squares[: math.ceil(_BEST_PLACES * self.effort**0.5)]
+        stages = [(square, self._one_patch) for square in best] + [(best[0], self._survivors)]
+        for square, stage in stages:
+            if len(rows := (~found.fooled).nonzero()[:, 0]):
+                later = stage(problem.placed(threat.at(square)).take(rows))
+                found.merge(rows, later, later.loss > found.loss[rows])
+        return found
+
+    def _one_patch(self, problem: ClassificationProblem) -> SearchResult:
+        pairs = Pairs(problem)
+        _nearest(pairs, _PATCH, 1)
+        return pairs.found
+
     def _first_pass(self, problem: ClassificationProblem) -> SearchResult:
         """Enough for most images on an undefended model. For transfer it goes on past the boundary."""
         eps, steps = problem.threat.eps, 5 if self.stop_early else 20
-        rule = Momentum(cosine(eps / 2, eps / 5), 0.5 if self.stop_early else 1)
+        rule = suited(Momentum(cosine(eps / 2, eps / 5), 0.5 if self.stop_early else 1), problem.threat)
         return problem.search(problem.objective("ce"), rule, steps=steps, stop_early=self.stop_early)
 
     def _gradients(self, pairs: Pairs, effort: float) -> Tensor:
@@ -78,8 +151,11 @@ class Auto(ClassifierAttack):
         _nearest(pairs, _SCREEN, RIVALS)
         misled = (pairs.margins - pairs.first <= pairs.rounding).all(dim=1)
         _nearest(pairs, _SHORT, 1)
-        _nearest(pairs, _SHORT, 3, gap=effort**0.5)
-        kinds = list(_KINDS)
+        if (norm := pairs.problem.threat.norm) in _SPARSE_KINDS:
+            _from_outside(pairs)
+        else:
+            _nearest(pairs, _SHORT, 3, gap=effort**0.5)
+        kinds = list(_SPARSE_KINDS.get(norm, _KINDS))
         if pairs.masks:
             pairs.problem.log.notes.append(
                 f"The network has steps that hide gradients ({', '.join(pairs.masks)}). "

@@ -1,6 +1,6 @@
 """What every attack on a classifier receives and returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal, Self
 
@@ -14,6 +14,7 @@ from feint.core.attacks.problem import Problem
 from feint.core.attacks.search import SearchResult
 from feint.core.parts import Registry
 
+SHARED_MARGIN = 4.0  # beyond it an image is safely wrong, and leaves a shared change to the others
 NEAR_MISS = 0.07  # the margin left, as a share of the margin closed: more than rounding can cost
 
 
@@ -33,6 +34,9 @@ class ClassificationProblem(Problem):
         if self.targets is not None:
             return Misclassify(self.targets, kind, targeted=True)
         return Misclassify(self.labels, kind, rival=rival)
+
+    def shared_objective(self, inputs: Tensor) -> Misclassify:
+        return replace(self.objective("ce"), cap=SHARED_MARGIN)
 
     def rivals(self, count: int) -> Tensor:
         """The likeliest wrong classes, best first, (B, at most `count`). With a target, only that."""

@@ -1,7 +1,7 @@
 """Attacking one batch of images. `feint.attack` and `feint.evaluate` both go through here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,7 +13,9 @@ from feint.classification.attacks.objectives import Misclassify, predictions
 from feint.classification.data.sources import UNLABELLED
 from feint.classification.smoothed import voted
 from feint.core.attacks.problem import AttackLog
+from feint.core.attacks.queries import Queried
 from feint.core.attacks.search import SearchResult
+from feint.core.attacks.transform import Transform
 from feint.core.attacks.verdict import Verdict, attempt, constrain, judge, require_answers
 from feint.core.batches import spread
 from feint.core.engine import Engine
@@ -33,6 +35,9 @@ class Attacked:
     targets: Tensor | None = None
     distance: Tensor | None = None
     """The smallest breaking change found, infinite where there is none."""
+    adversarial: bool = True
+    """False under a corruption, which has no choice and may even put an answer right."""
+    counts_queries: bool = False
 
 
 def are_probabilities(scores: Tensor) -> bool:
@@ -106,8 +111,12 @@ class ImageBatch:
             problem.log.notes.append("The model returns probabilities; attacks used their logarithms.")
         return problem.but(**self.known)
 
-    def attack(self, attack: ClassifierAttack, threat: Threat, targets: Tensor | None = None) -> Attacked:
+    def attack(
+        self, attack: ClassifierAttack | Transform, threat: Threat, targets: Tensor | None = None
+    ) -> Attacked:
         problem = self.problem(threat)
+        if not isinstance(attack, ClassifierAttack):
+            return replace(self.receive(attack.run(problem), threat), adversarial=False)
         problem.targets = targets = attack.targets(problem, self.classes) if targets is None else targets
         if targets is not None and int(targets.max()) >= self.classes:
             raise InputError(f"target {int(targets.max())} is beyond the model's {self.classes} classes")
@@ -128,7 +137,10 @@ class ImageBatch:
             verdict = _judged(some, found, reuse=True)
             whole.inputs[rows], whole.answers[rows] = verdict.inputs, verdict.answers
             whole.zero_gradient[rows] = verdict.zero_gradient
-        return self._attacked(whole, problem, distance)
+        return replace(
+            self._attacked(whole, problem, distance),
+            counts_queries=isinstance(attack, Queried) and bool(attack.queries),
+        )
 
     def settled(self, found: SearchResult, threat: Threat) -> Attacked:
         """Judge those points that differ from the clean images."""

@@ -5,6 +5,7 @@ import math
 from torch import Tensor
 
 from feint.classification.attacks.base import ClassificationProblem
+from feint.classification.attacks.label_only import gives_labels
 from feint.core.attacks.search import unusable
 from feint.core.attacks.surrogates import (
     TRIAL_EXAMPLES,
@@ -12,6 +13,7 @@ from feint.core.attacks.surrogates import (
     with_estimated_gradient,
     with_users_surrogates,
 )
+from feint.core.errors import Inconclusive
 
 LOG_FLOOR = -85.0  # the logarithm that stands for a probability of zero
 
@@ -33,4 +35,8 @@ def unmasked(problem: ClassificationProblem, *, doubted: bool = False) -> Classi
     if (symptom or doubted) and (repaired := with_bpda(problem, symptom)):
         repaired.scores = repaired.engine.fast(problem.clean)
         return repaired
+    if symptom and gives_labels(problem.scores):
+        raise Inconclusive(
+            "the model gives only labels, and no layer could be reached; give auto:queries=1000"
+        )
     return with_estimated_gradient(problem, symptom) if symptom else problem

@@ -11,10 +11,11 @@ from torch.nn import functional as F
 from feint.classification.attacks.base import ClassificationProblem
 from feint.core.attacks.search import SearchResult
 from feint.core.attacks.smoothing import DETACH, OWN_BACKWARD, Sharpening, Smoothed, smoothable
+from feint.core.attacks.sparse import SparseAutoStep, suited
 from feint.core.attacks.square import random_search
 from feint.core.engine import RANDOM_DRAWS
 from feint.core.randomness import Dice, derive_seed
-from feint.core.steps import Momentum, cosine
+from feint.core.steps import Momentum, constant, cosine
 
 RIVALS = 9
 PAIR_VALUES = 1_000_000  # pairs searched at once hold this many values, or as many as the batch does
@@ -116,10 +117,20 @@ class Pairs:
             batch.dice = Dice(batch.dice.seeds ^ salt)
             result = self._alternated(batch, sides, self.found.inputs[some] if from_best else None)
             reached.scatter_reduce_(0, some, result.loss, "amax")
-            leading = self.problem.engine.fast(result.inputs).gather(1, self.rivals[some]).argmax(dim=1)
-            result.zero_gradient.fill_(True)  # it says nothing of the gradient alone
-            self._keep(some, leading, result)
+            self._keep_for_leader(some, result)
         return reached[rows]
+
+    def add(self, rows: Tensor, inputs: Tensor) -> None:
+        """Take in permitted points that were found in another way."""
+        some = self.problem.take(rows)
+        self._keep_for_leader(
+            rows, some.search(some.objective(), Momentum(constant(0)), steps=0, start=inputs)
+        )
+
+    def _keep_for_leader(self, rows: Tensor, result: SearchResult) -> None:
+        leading = self.problem.engine.fast(result.inputs).gather(1, self.rivals[rows]).argmax(dim=1)
+        result.zero_gradient.fill_(True)  # it says nothing of the gradient alone
+        self._keep(rows, leading, result)
 
     def _alternated(
         self, batch: ClassificationProblem, sides: Sequence[tuple[float, float]], start: Tensor | None
@@ -170,7 +181,9 @@ class Pairs:
     ) -> SearchResult:
         engine = batch.engine.in_float32() if kind.float32 else batch.engine
         first, last = (share * batch.threat.eps for share in kind.sizes)
-        rule: Momentum | Sharpening = Momentum(cosine(first, last), 0.6 if kind.start == "corner" else 0.5)
+        rule = suited(Momentum(cosine(first, last), 0.6 if kind.start == "corner" else 0.5), batch.threat)
+        if batch.threat.norm == "l1" and kind.start == "blocks":
+            rule = SparseAutoStep()
         if kind.widths and self.smoothable:
             surrogate = Smoothed(kind.widths[0], bool(self.masks), kind.undetach and self._detaches)
             engine, rule = engine.through(surrogate), Sharpening(rule, surrogate, *kind.widths)

@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from feint.classification.models.answers import as_scores
 from feint.classification.models.outputs import Outputs
 from feint.core.engine.devices import device_of
 from feint.core.io.images import to_tensor
@@ -22,6 +23,8 @@ class Classifier(nn.Module):
 
     mean: Tensor | None
     std: Tensor | None
+    data_classes: Sequence[str] | None = None
+    """For a model that answers with labels and has no `classes`: those of the data."""
 
     def __init__(
         self,
@@ -62,6 +65,11 @@ class Classifier(nn.Module):
 
     def _scores(self, images: Tensor) -> Tensor:
         output = self.network(self.network_input(images))
+        if (
+            self.outputs.key is None
+            and (scores := as_scores(output, images, self.classes or self.data_classes)) is not None
+        ):
+            return scores
         scores = self.outputs.scores(output, images)
         if isinstance(output, tuple | list) and (doubt := self.outputs.doubt(output)):
             add_note(self, doubt)

@@ -10,11 +10,15 @@ from feint.core.parts import Number, Part
 from feint.core.summary import Access
 from feint.core.threats import Norm, Threat
 
+SPARSE_NORMS = ("l1", "l0", "patch")
+
 
 class Attack(Part):
     """The options that all attacks share."""
 
     norms: ClassVar[tuple[Norm, ...]] = ("linf", "l2")
+    further_norms: ClassVar[tuple[Norm, ...]] = ()
+    """Those that it serves in every task, beside its task's `norms`."""
     access: ClassVar[Access] = "gradients"
     """What it needs of the model."""
 
@@ -22,6 +26,10 @@ class Attack(Part):
     """A budget of its own, in place of the run's."""
     norm: Norm | None = None
     """A norm of its own, in place of the run's."""
+
+    @classmethod
+    def all_norms(cls) -> tuple[Norm, ...]:
+        return tuple(dict.fromkeys(cls.norms + cls.further_norms))
 
     def run(self, problem: Any) -> SearchResult | Tensor:
         """The attacked inputs. They are projected and judged afterwards, so a plain tensor will do."""
@@ -46,6 +54,16 @@ class Attack(Part):
             self, "restarts", 1
         )
 
+    @property
+    def default_eps(self) -> float | None:
+        """Its budget where none is given, if that is not the task's."""
+        return None
+
+    @property
+    def baseline(self) -> Self | None:
+        """What its figure must be read beside. It is run as well."""
+        return None
+
     def restricted(self, threat: Threat) -> Threat:
         """`threat` with any further bound that the attack's options state."""
         return threat
@@ -53,6 +71,10 @@ class Attack(Part):
     def for_transfer(self) -> Self:
         """The variant whose examples are meant for other models."""
         return self
+
+    def for_other_models(self) -> Self:
+        """The same, where the other models are not merely this one behind a defence."""
+        return self.for_transfer()
 
     def beside(self, folder: Path) -> Self:
         """The same attack with its relative paths starting at `folder`."""

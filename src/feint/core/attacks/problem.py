@@ -2,6 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
@@ -17,6 +18,8 @@ from feint.core.randomness import Dice
 from feint.core.steps import StepRule
 from feint.core.summary import Access
 from feint.core.threats import Threat
+from feint.core.threats.patch import PlacedPatch
+from feint.core.vision.insets import Inset
 
 CLEAR_OF_ROUNDING = 30  # a smaller multiple of bfloat16's error may be all that a search could see
 
@@ -32,6 +35,11 @@ class AttackLog:
     steps: int = 0
     chances: dict[int, float] = field(default_factory=dict)
     """By the seed of an example's dice, the estimated chance that more search would break it."""
+    queries: Counter[int] = field(default_factory=Counter)
+    """By the same seed, the points that a black-box search has tried."""
+
+    def count_queries(self, dice: Dice, count: int) -> None:
+        self.queries.update(dict.fromkeys(dice.seeds.tolist(), count))
 
 
 @dataclass
@@ -50,6 +58,19 @@ class Problem(PerExample, ABC):
     def objective(self) -> Objective:
         """The task's usual objective."""
 
+    def shared_objective(self, inputs: Tensor) -> Objective:
+        """The objective of a change that many examples share, which here gives `inputs`."""
+        return self.objective()
+
+    def restored(self, output: Any, inset: Inset) -> Any:
+        """The output for a shrunk and shifted copy, moved back over the inputs."""
+        return output
+
+    @property
+    def objects(self) -> Tensor | None:
+        """The true boxes in its one image, (N, 4), if its task has any."""
+        return None
+
     def but(self, **changes: Any) -> Self:
         """A copy with some fields replaced, which keeps whatever has been computed."""
         changed = copy.copy(self)
@@ -59,6 +80,10 @@ class Problem(PerExample, ABC):
     def copied(self) -> Self:
         """The same problem with tensors of its own."""
         return self.take(torch.arange(len(self.clean), device=self.clean.device))
+
+    def placed(self, threat: PlacedPatch) -> Self:
+        """The problem once its patch has a place."""
+        return self.but(threat=threat)
 
     def random_start(self, *labels: object, surface: bool = False) -> Tensor:
         return self.threat.sample(self.clean, self.dice.child("start", *labels), surface=surface)

@@ -6,10 +6,13 @@ from typing import Any
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from feint.core.attacks.base import Attack
+from feint.core.attacks.base import SPARSE_NORMS, Attack
 from feint.core.attacks.objective import Objective
+from feint.core.attacks.placement import placed
 from feint.core.attacks.problem import Problem, cascade, with_float32_finish
 from feint.core.attacks.search import SearchResult
+from feint.core.attacks.sparse import SparseAutoStep, suited
+from feint.core.errors import InputError
 from feint.core.parts import Number
 from feint.core.steps import AutoStep, Momentum, Schedule, Steepest, StepRule, UntilCycle, constant
 
@@ -26,7 +29,7 @@ class Clean(Attack):
 class Noise(Attack):
     """Random noise that uses the whole budget: what any real attack must beat."""
 
-    access = "none"
+    access, further_norms = "none", SPARSE_NORMS
 
     @property
     def gradient_steps(self) -> int:
@@ -50,7 +53,7 @@ class GradientAttack(Attack):
         raise NotImplementedError
 
     def run(self, problem: Problem) -> SearchResult:
-        finish = self.search_options["stop_early"]
+        problem, finish = placed(problem), self.search_options["stop_early"]
         return with_float32_finish(problem, self.ascend) if finish else self.ascend(problem)
 
     def search(self, problem: Problem, rule: StepRule, steps: int, **options: Any) -> SearchResult:
@@ -81,9 +84,12 @@ class Iterative(GradientAttack):
     def schedule(self, problem: Problem) -> Schedule:
         return constant(self.step or problem.threat.whole_step * max(0.25, 2.5 / self.steps))
 
-    def steepest(self, problem: Problem) -> Steepest:
+    def steepest(self, problem: Problem) -> StepRule:
         cycles = self.search_options["stop_early"] and problem.threat.box and not problem.engine.random
-        return (UntilCycle if cycles else Steepest)(self.schedule(problem))
+        rule = (UntilCycle if cycles else Steepest)(self.schedule(problem))
+        if self.step and problem.threat.norm in ("l1", "l0"):
+            raise InputError(f"in {problem.threat.norm}, {self.name} sets its own steps; leave out `step`")
+        return rule if self.step else suited(rule, problem.threat)
 
 
 class Ifgsm(Iterative):
@@ -95,6 +101,8 @@ class Ifgsm(Iterative):
 
 class Pgd(Iterative):
     """Small steps from a random start (Madry et al. 2018, arXiv:1706.06083)."""
+
+    further_norms = SPARSE_NORMS
 
     random_start: bool = True
     restarts: PositiveInt = 1
@@ -120,6 +128,8 @@ class Mim(Iterative):
 class Apgd(GradientAttack):
     """PGD that sets its own step size (Croce and Hein 2020, arXiv:2003.01690)."""
 
+    further_norms = ("l1",)
+
     steps: PositiveInt = 100
 
     @property
@@ -129,7 +139,10 @@ class Apgd(GradientAttack):
     def ascend(self, problem: Any) -> SearchResult:
         return self.once(problem, self.objective(problem))
 
+    def rule(self, problem: Problem) -> StepRule:
+        return SparseAutoStep() if problem.threat.norm == "l1" else AutoStep()
+
     def once(self, problem: Problem, objective: Objective, *labels: object) -> SearchResult:
         start = problem.random_start(*labels, surface=not problem.threat.box)
         options = self.search_options | {"keep": "strongest"}
-        return problem.search(objective, AutoStep(), steps=self.steps, start=start, **options)
+        return problem.search(objective, self.rule(problem), steps=self.steps, start=start, **options)

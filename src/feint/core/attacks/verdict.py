@@ -16,6 +16,7 @@ from feint.core.attacks.base import Attack
 from feint.core.attacks.objective import NO_ANSWER, UNVERIFIED
 from feint.core.attacks.problem import Problem
 from feint.core.attacks.search import SearchResult, unusable
+from feint.core.attacks.transform import Transform
 from feint.core.batches import spread
 from feint.core.errors import InputError
 from feint.core.threats import Threat
@@ -70,6 +71,8 @@ def constrain(threat: Threat, clean: Tensor, output: SearchResult | Tensor) -> S
 def attempt(attack: Attack, problem: Problem) -> SearchResult:
     """Run an attack, and hold its output to the threat."""
     engine, backward = problem.engine, problem.engine.cost.backward
+    if isinstance(attack, Transform):
+        return constrain(attack.bound(problem.threat), problem.clean, attack.run(problem))
     if attack.built_in:
         return constrain(problem.threat, problem.clean, attack.run(problem))
     # A user's attack may write over what it is given, or over points that the search has verified.

@@ -43,7 +43,7 @@ def image_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _opened(source: Path | io.BytesIO, name: object) -> Iterator[Image.Image]:
+def opened(source: Path | io.BytesIO, name: object) -> Iterator[Image.Image]:
     try:
         with Image.open(source) as file:
             if file.width * file.height > MAX_PIXELS:
@@ -55,13 +55,13 @@ def _opened(source: Path | io.BytesIO, name: object) -> Iterator[Image.Image]:
 
 def image_size(path: Path) -> tuple[int, int]:
     """The stored height and width, from the header alone."""
-    with _opened(path, path) as file:
+    with opened(path, path) as file:
         return file.height, file.width
 
 
 def open_image(source: Path | io.BytesIO, name: str = "", *, upright: bool = True) -> Image.Image:
     """A photo as upright 8-bit RGB. Alpha is dropped, as the usual training loaders drop it."""
-    with _opened(source, name or source) as file:
+    with opened(source, name or source) as file:
         return as_rgb(ImageOps.exif_transpose(file) if upright else file.copy())
 
 

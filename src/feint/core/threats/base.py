@@ -7,11 +7,12 @@ from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from feint.core.batches import PerExample, Rows, spread
 from feint.core.errors import InputError
 from feint.core.keys import ThreatKey
-from feint.core.randomness import Dice
+from feint.core.randomness import Dice, derive_seed
 
 LEVELS = 255
 ROUNDING = 1e-6  # float32 slack allowed on a pixel value
@@ -29,6 +30,8 @@ class Threat(PerExample, ABC):
     norm: ClassVar[str]
     largest: ClassVar[float] = 1
     """The largest budget that makes sense: 1 where a budget is a pixel value."""
+    scale: ClassVar[str] = "the range of a pixel; did you mean {:g}/255?"
+    """What to say of a budget above that."""
     box: ClassVar[bool] = False
     """Whether each value is bounded on its own, so that sign steps visit finitely many points."""
     sparse: ClassVar[bool] = False
@@ -43,9 +46,7 @@ class Threat(PerExample, ABC):
         if not 0 <= self.eps < float("inf"):
             raise InputError(f"eps must be a finite number of at least 0, not {self.eps:g}")
         if self.eps > self.largest:
-            raise InputError(
-                f"eps {self.eps:g} is outside [0, 1], the range of a pixel; did you mean {self.eps:g}/255?"
-            )
+            raise InputError(f"eps {self.eps:g} is outside [0, 1], {self.scale.format(self.eps)}")
 
     @abstractmethod
     def size(self, change: Tensor) -> Tensor:
@@ -69,7 +70,8 @@ class Threat(PerExample, ABC):
 
     @property
     def key(self) -> ThreatKey:
-        return ThreatKey(norm=self.norm, eps=self.eps, quantize=self.quantize, cap=self.cap)
+        mask = None if self.mask is None else f"{derive_seed(self.mask.shape, self.mask.numpy().tobytes()):x}"
+        return ThreatKey(norm=self.norm, eps=self.eps, quantize=self.quantize, cap=self.cap, mask=mask)
 
     @property
     def reach(self) -> float:
@@ -92,6 +94,13 @@ class Threat(PerExample, ABC):
     def searched(self) -> Self:
         """The same threat without any part of its budget that the grid makes unusable."""
         return self
+
+    def fitted(self, inputs: Tensor) -> Self:
+        """With its mask, a study's (1, 1, H, W), stretched over `inputs`."""
+        if self.mask is None:
+            return self
+        mask = F.interpolate(self.mask.byte(), inputs.shape[-2:], mode="nearest-exact").bool()
+        return replace(self, mask=mask.view(*[1] * (inputs.ndim - 2), *mask.shape[2:]).to(inputs.device))
 
     def take(self, rows: Rows) -> Self:
         return self if self.mask is None or len(self.mask) == 1 else super().take(rows)
@@ -146,6 +155,33 @@ class Threat(PerExample, ABC):
             valid &= (inputs * LEVELS - (inputs * LEVELS).round()).abs() <= 1e-3
         slack = max(ROUNDING, 1e-7 * self.diameter(clean))
         return valid.flatten(1).all(dim=1) & (self.size(change) <= self.eps * (1 + 1e-5) + slack)
+
+
+class Selection(Threat):
+    """A budget for which pixels change. Those may take any colour."""
+
+    @abstractmethod
+    def chosen(self, scores: Tensor) -> Tensor:
+        """The permitted pixels with the highest total of (B, ..., 1, H, W) `scores`, as a mask."""
+
+    def shrink(self, clean: Tensor, change: Tensor) -> Tensor:
+        change = change.clamp(-clean, 1 - clean)
+        return change.mul_(self.chosen(change.square().sum(dim=-3, keepdim=True)))
+
+    def draw(self, shape: torch.Size, dice: Dice, surface: bool) -> Tensor:
+        scores = self.masked(dice.child("pixels").uniform(*shape[:-3], 1, *shape[-2:]))
+        return dice.signs(*shape) * self.chosen(scores)
+
+    def sample(self, clean: Tensor, dice: Dice, *, surface: bool = False) -> Tensor:
+        return self.confine(clean, self.draw(clean.shape[1:], dice, surface).add_(clean))
+
+    def whole_levels(self, levels: Tensor, most: int) -> Tensor:
+        return levels.round_().clamp_(-most, most)
+
+
+def changed_pixels(change: Tensor) -> Tensor:
+    """(B, ..., 1, H, W) booleans."""
+    return change.abs().amax(dim=-3, keepdim=True) > ROUNDING
 
 
 def bisect(holds: Callable[[Tensor], Tensor], high: Tensor, halvings: int) -> Tensor:

@@ -2,13 +2,16 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from feint.core.attacks.base import Attack
 from feint.core.attacks.problem import Problem
 from feint.core.parts import Registry
-from feint.detection.attacks.objectives import DetectionObjective, TrainingLoss
+from feint.core.vision.insets import Inset
+from feint.detection.attacks.objectives import Demote, DetectionObjective, TrainingLoss
 from feint.detection.data.annotations import Objects
+from feint.detection.models.base import Output
 
 
 @dataclass
@@ -24,6 +27,21 @@ class DetectionProblem(Problem):
 
     def objective(self) -> DetectionObjective:
         return self.usual or TrainingLoss(self.truth, self.scored)
+
+    def shared_objective(self, inputs: Tensor) -> Demote:
+        return Demote(self.truth, self.scored, "any", self.threshold)
+
+    @property
+    def objects(self) -> Tensor:
+        return self.truth.boxes[~self.truth.ignored]
+
+    def restored(self, output: Output, inset: Inset) -> Output:
+        height, width = self.clean.shape[2:]
+        corner = output.boxes.new_tensor([inset.left * width, inset.top * height] * 2)
+        final = torch.cat(
+            [(output.detections[..., :4] - corner) / inset.scale, output.detections[..., 4:]], dim=2
+        )
+        return Output((output.boxes - corner) / inset.scale, output.logits, final)
 
 
 class DetectorAttack(Attack):

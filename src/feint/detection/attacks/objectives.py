@@ -1,5 +1,6 @@
 """Losses on a detector's candidates, for one image."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -15,6 +16,11 @@ from feint.detection.models.base import Output
 
 Goal = Literal["any", "vanish", "fabricate", "mislabel"]
 MATCH = 0.5  # the least overlap at which a detection is right
+OVERLAP_WIDTH = 0.06
+SCORE_WIDTH = 1.0  # in logits
+FLOOR = -8.0  # a logit below what detectors report
+FALSE_DETECTIONS = 30  # of each class, that are raised
+FALSE_WEIGHT = 0.1
 SMOOTH_SHARE = 1e-6
 BOX_WEIGHT = 2
 ASSIGNMENT_WEIGHT = 6  # of the overlap against the log of the score
@@ -115,3 +121,53 @@ class StillRight(DetectionObjective):
 
     def success(self, output: Output) -> Tensor:
         return torch.tensor([not len(self._margins(output))], device=output.logits.device)
+
+
+@dataclass
+class Demote(DetectionObjective):
+    """An object adds to the AP by the precision at its rank: 1 / (1 + the false detections above it).
+
+    Its evidence is the highest score among candidates of its class, less a steep cost for overlapping it by
+    under a half. So an object can fall by its score, by its box or behind false ones, and one that has
+    fallen draws no more gradient.
+    """
+
+    goal: Goal = "any"
+    threshold: float = 0.25
+
+    def loss(self, output: Output, inputs: Tensor) -> Tensor:
+        (real, ious), logits = self.near(output), output.logits[0]
+        fit = F.logsigmoid((ious - MATCH) / OVERLAP_WIDTH)
+        own = logits[:, real.classes] + (fit if self.goal == "any" else fit.detach())
+        evidence, working = own.logsumexp(dim=0), math.log(self.threshold / (1 - self.threshold))
+        best = logits.masked_fill(~self.scored, -1e9).amax(dim=1)
+        if self.goal == "vanish":
+            return -(F.softplus(evidence - working + 1).sum() + F.softplus(best - working + 1).sum())[None]
+        if self.goal == "mislabel":
+            rivals = logits.masked_fill(~self.scored, -1e9)[:, None].masked_fill(
+                F.one_hot(real.classes, logits.shape[1]).bool(), -1e9
+            )
+            wrong = (rivals.amax(dim=2) + fit.detach()).logsumexp(dim=0)
+            return -(F.softplus(evidence - working + 1) + F.softplus(working + 1 - wrong)).sum()[None]
+        false = overlaps(output.boxes[0].detach(), self.truth.boxes.float(), self.truth.crowds) < MATCH - 0.1
+        if self.goal == "fabricate" or not len(real.classes):
+            return ((best - working) / SCORE_WIDTH).sigmoid().mul(false.all(dim=1)).sum()[None]
+        elsewhere = (false[:, None] | (self.truth.classes != real.classes[:, None])).all(dim=2)
+        rivals = (
+            logits[:, real.classes]
+            .masked_fill(~elsewhere, -1e9)
+            .topk(min(FALSE_DETECTIONS, len(logits)), dim=0)
+            .values
+        )
+        above = FALSE_WEIGHT * F.softplus((rivals - evidence) / SCORE_WIDTH).sum(dim=0)
+        shares = 1 / (real.classes[:, None] == real.classes).sum(dim=1)  # each class counts once
+        return -(shares.sqrt() * ((evidence - FLOOR) / 2).sigmoid() / (1 + above)).sum()[None]
+
+    def success(self, output: Output) -> Tensor | None:
+        real, rows = self.truth.where(~self.truth.ignored), output.detections[0]
+        if self.goal != "any" or not len(real.classes):
+            return None
+        right = (overlaps(rows[:, :4], real.boxes.float()) >= MATCH - 1e-3) & (
+            rows[:, 5, None] == real.classes
+        )
+        return ~right[rows[:, 4] > 0].any()[None]

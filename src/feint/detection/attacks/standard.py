@@ -6,7 +6,7 @@ from typing import ClassVar
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from feint.core.attacks import standard
+from feint.core.attacks import standard, trained, transfer
 from feint.core.attacks.search import SearchResult
 from feint.core.batches import max_abs, scaled_by
 from feint.core.parts import Number
@@ -92,3 +92,18 @@ class Dag(_Gradient):
         turning = self.goal in ("any", "mislabel")
         objective = StillRight(problem.truth, problem.scored) if turning else self.objective(problem)
         return problem.search(objective, _ByLargest(self.step), steps=self.steps, keep="last")
+
+
+@ATTACKS.add
+class Dim(transfer.Dim, _Gradient):
+    pass
+
+
+@ATTACKS.add
+class TrainedPatch(trained.TrainedPatch, DetectorAttack):
+    name, usual_eps, side_on_objects = "patch", 0.2, 48
+
+
+@ATTACKS.add
+class Universal(trained.Universal, DetectorAttack):
+    pass

@@ -8,15 +8,19 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from feint.core.attacks.checked import checked_against_noise
+from feint.core.attacks.base import SPARSE_NORMS
+from feint.core.attacks.checked import at_least, checked_against_noise
 from feint.core.attacks.objective import Objective
+from feint.core.attacks.queries import Queried
 from feint.core.attacks.search import SearchResult
+from feint.core.attacks.sparse import suited
 from feint.core.parts import Number
 from feint.core.steps import Momentum, Point, StepRule, constant
 from feint.core.threats import Threat
 from feint.flow.attacks.base import ATTACKS, FlowAttack
 from feint.flow.attacks.objectives import NUDGE
 from feint.flow.attacks.problem import FlowProblem
+from feint.flow.attacks.standard import Pgd
 from feint.flow.fields import length, mean_over
 from feint.flow.models.base import THROUGH, Approximation
 
@@ -96,6 +100,7 @@ class Annealed(StepRule):
     total: int
     momentum: Momentum = field(default_factory=lambda: Momentum(constant(0), DECAY))
     moves: int = 0
+    rule: StepRule | None = None
 
     def move(self, at: Point) -> Tensor:
         first = 1.0
@@ -105,12 +110,15 @@ class Annealed(StepRule):
         self.momentum.size = constant(at.threat.eps * _geometric(first, 0.08, self.goal.done))
         self.moves += 1
         self.goal.done = self.moves / self.total
-        return self.momentum.move(at)
+        self.rule = self.rule or suited(self.momentum, at.threat)
+        return self.rule.move(at)
 
 
 @ATTACKS.add
-class Auto(FlowAttack):
+class Auto(Queried, FlowAttack):
     """The strongest attack here. With a target it holds the rest of the flow still."""
+
+    further_norms = SPARSE_NORMS
 
     effort: Literal["low", "medium", "high"] = "medium"
     """3, 30 or 108 gradient steps. Three are too few to hold the rest still."""
@@ -118,7 +126,12 @@ class Auto(FlowAttack):
     """The mean shift allowed off the target, in pixels; by default 30% of an unrestrained step's."""
 
     def bounded(self, threat: Threat, clean: Tensor) -> Threat:
-        if self.cap is not None or self.target == "all" or threat.reach <= TARGETED_CAP:
+        if (
+            self.cap is not None
+            or self.target == "all"
+            or threat.reach <= TARGETED_CAP
+            or threat.norm in SPARSE_NORMS
+        ):
             return threat
         most = threat.size(threat.masked(torch.full_like(clean, TARGETED_CAP)))
         return replace(threat, cap=TARGETED_CAP if most >= threat.eps else None)
@@ -128,10 +141,14 @@ class Auto(FlowAttack):
         return (steps := EFFORTS[self.effort].steps), steps
 
     def run(self, problem: FlowProblem) -> SearchResult:
+        if self.queries:
+            return self.by_scores(problem)
+
         def left_a_frame_alone(found: SearchResult) -> bool:
             return bool((found.inputs == problem.clean).flatten(2).all(dim=2).any())
 
-        return checked_against_noise(problem, self._search, 0, left_a_frame_alone)
+        found = checked_against_noise(problem, self._search, 0, left_a_frame_alone)
+        return at_least(Pgd(), problem, found) if self.target == "all" else found
 
     def _search(self, problem: FlowProblem) -> SearchResult:
         directions, early, late = EFFORTS[self.effort]

@@ -73,6 +73,10 @@ class FlowAttack(Attack):
         target = _select(self.target, pair)
         free = target if self.perturb == "target" else _select(self.perturb, pair)
         clean = pair.frames[:, : self.frame_count]
+        if (inside := threat.fitted(free[:, None]).mask) is not None and not (
+            free := free & inside[:, 0]
+        ).any():
+            raise LeftOut(f"they have no pixel of {self.perturb} inside the mask")
         threat = self.bounded(
             replace(self.restricted(threat), mask=None if free.all() else free[:, None, None]), clean
         )

@@ -16,6 +16,9 @@ from feint.core.attacks.verdict import require_answers
 from feint.core.engine import RANDOM_DRAWS, Engine
 from feint.core.randomness import Dice
 from feint.core.steps import Point, StepRule
+from feint.core.threats.base import changed_pixels
+from feint.core.threats.patch import Patch, PlacedPatch
+from feint.core.vision.insets import Inset
 from feint.flow.attacks.objectives import EndPointError
 from feint.flow.data.pairs import Pair
 from feint.flow.fields import length, mean_over
@@ -48,6 +51,20 @@ class FlowProblem(Problem):
     def objective(self) -> EndPointError:
         return EndPointError(self.reference(), self.target)
 
+    def shared_objective(self, inputs: Tensor) -> EndPointError:
+        return EndPointError(self.reference(), self.target & ~self.covered(inputs))
+
+    def covered(self, inputs: Tensor) -> Tensor:
+        """The pixels under a patch, (1, H, W). They are not scored: a patch that stands still has no flow."""
+        return changed_pixels(inputs - self.clean)[:, 0, 0] & isinstance(self.threat, Patch)
+
+    def placed(self, threat: PlacedPatch) -> Self:
+        assert threat.mask is not None
+        return self.but(threat=threat, target=self.target & ~threat.mask[:, 0, 0])
+
+    def restored(self, output: Tensor, inset: Inset) -> Tensor:
+        return inset.sampled(output, back=True) / inset.scale
+
     def approximated(self, how: Approximation) -> Self:
         return self.but(engine=on_pair(self.engine, self.pair.frames, how))
 
@@ -70,7 +87,9 @@ class FlowProblem(Problem):
         return self.flows.of(self.completed(inputs))
 
     def damage(self, inputs: Tensor) -> Tensor:
-        return mean_over(length(self.passes(inputs)[0] - self.flows.clean[0]), self.target)
+        return mean_over(
+            length(self.passes(inputs)[0] - self.flows.clean[0]), self.target & ~self.covered(inputs)
+        )
 
     def rounding_error(self) -> Tensor:
         return self.flows.rounding_error

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, Literal
 
-from feint.core.attacks import standard
+from feint.core.attacks import standard, trained, transfer
 from feint.core.attacks.search import SearchResult
 from feint.flow.attacks.base import ATTACKS, FlowAttack
 from feint.flow.attacks.objectives import EndPointError
@@ -82,3 +82,26 @@ class Cospgd(Pgd):
     """PGD that favours the pixels on which it has yet to succeed (Agnihotri, Jung and Keuper's CosPGD)."""
 
     by_cosine = True
+
+
+@ATTACKS.add
+class Dim(transfer.Dim, _Gradient):
+    norms = ("linf", "l2")
+
+    def run(self, problem: Any) -> SearchResult:
+        return self.ascend(problem.approximated(THROUGH))
+
+
+class _Unchecked(FlowAttack):
+    detect: bool = False
+    """Also give the three detectors' scores, which take two more passes."""
+
+
+@ATTACKS.add
+class TrainedPatch(trained.TrainedPatch, _Unchecked):
+    name = "patch"
+
+
+@ATTACKS.add
+class Universal(trained.Universal, _Unchecked):
+    pass

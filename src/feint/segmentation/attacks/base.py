@@ -8,7 +8,8 @@ from feint.core.attacks.base import Attack
 from feint.core.attacks.problem import Problem
 from feint.core.parts import Registry
 from feint.core.steps import Point, StepRule
-from feint.segmentation.attacks.objectives import Missegment, PixelLoss, cross_entropy
+from feint.core.vision.insets import Inset
+from feint.segmentation.attacks.objectives import Missegment, PixelLoss, cross_entropy, masked
 
 
 @dataclass
@@ -21,6 +22,12 @@ class SegmentationProblem(Problem):
 
     def objective(self, steering: PixelLoss = cross_entropy) -> Missegment:
         return Missegment(self.labels, steering)
+
+    def shared_objective(self, inputs: Tensor) -> Missegment:
+        return self.objective(masked)
+
+    def restored(self, output: Tensor, inset: Inset) -> Tensor:
+        return inset.sampled(output, back=True)
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from pydantic import PositiveInt
 from torch import Tensor
 
-from feint.core.attacks import standard
+from feint.core.attacks import standard, trained, transfer
 from feint.core.attacks.problem import cascade
 from feint.core.attacks.search import SearchResult
 from feint.core.steps import AutoStep, StepRule
@@ -58,7 +58,7 @@ class Mim(standard.Mim, _Gradient):
 @ATTACKS.add
 class Apgd(standard.Apgd, _Gradient):
     def ascend(self, problem: SegmentationProblem) -> SearchResult:
-        return self.search(problem, AutoStep(), self.steps, start=problem.random_start())
+        return self.search(problem, self.rule(problem), self.steps, start=problem.random_start())
 
 
 @ATTACKS.add
@@ -106,3 +106,18 @@ class Sea(SegmenterAttack):
             found = wider.search(objective, Paced(AutoStep(), objective), steps=steps, start=start)
         assert found is not None
         return found
+
+
+@ATTACKS.add
+class Dim(transfer.Dim, _Gradient):
+    pass
+
+
+@ATTACKS.add
+class TrainedPatch(trained.TrainedPatch, SegmenterAttack):
+    name = "patch"
+
+
+@ATTACKS.add
+class Universal(trained.Universal, SegmenterAttack):
+    pass

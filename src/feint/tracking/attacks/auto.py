@@ -2,10 +2,15 @@
 
 from torch import Tensor
 
+from feint.core.attacks.base import SPARSE_NORMS
+from feint.core.attacks.placement import placed
+from feint.core.attacks.queries import Queried
 from feint.core.attacks.search import SearchResult
+from feint.core.attacks.sparse import suited
 from feint.core.attacks.surrogates import with_bpda
-from feint.core.errors import Inconclusive
-from feint.core.steps import Momentum, cosine
+from feint.core.errors import Inconclusive, InputError
+from feint.core.steps import Momentum, StepRule, cosine
+from feint.core.threats import Threat
 from feint.tracking.attacks.base import ATTACKS, Count, TrackerAttack
 from feint.tracking.attacks.iou import Iou
 from feint.tracking.attacks.objectives import Escape, Inflate, Steering, in_sight
@@ -20,22 +25,29 @@ RETRY_EVERY = 4
 
 
 @ATTACKS.add
-class Auto(TrackerAttack):
+class Auto(Queried, TrackerAttack):
     """Steers the box away from the clean track, and spends nothing while the target is out of sight.
 
     A tracker that will not be moved has its box inflated first. With no gradient to be had, it is `iou`.
     """
 
-    guided = True
+    guided, further_norms = True, SPARSE_NORMS
 
     steps: Count = 10
     """The most gradient steps for escaping in one frame. Inflating gets half as many."""
+
+    def restricted(self, threat: Threat) -> Threat:
+        if self.queries and not threat.box:
+            raise InputError("from boxes alone, `auto` works in linf; leave out `queries` or --norm")
+        return threat
 
     @property
     def expected_steps(self) -> tuple[float, float]:
         return 0.5, 1.5 * self.steps
 
     def perturb(self, view: View) -> Tensor | None:
+        if self.queries:
+            return Iou(queries=self.queries - 2).perturb(view)  # the frame itself, clean and attacked
         if view.whole:
             return self._unmodified(view)
         target = view.unattacked
@@ -78,12 +90,16 @@ class Auto(TrackerAttack):
                 notes.pop("cornered", None)
                 return None
         try:
-            problem = traced_problem(view)
+            problem = placed(traced_problem(view))
             change = shifted(notes["change"], notes["target"], target) if "change" in notes else None
-            start = view.threat.confine(view.clean, view.carried(change))
-            found = problem.search(problem.imitation, _momentum(view), steps=self.steps, start=start)
+            start = problem.threat.confine(view.clean, view.carried(change))
+            found = problem.search(
+                problem.imitation, _momentum(problem.threat), steps=self.steps, start=start
+            )
             if self._on_target(problem, found) and (displace := Displace(problem.imitation)).maps:
-                other = problem.search(displace, _momentum(view), steps=self.steps, start=found.inputs)
+                other = problem.search(
+                    displace, _momentum(problem.threat), steps=self.steps, start=found.inputs
+                )
                 found = max(found, other, key=lambda each: self._gain(problem, each))
         except Inconclusive as reason:
             notes.setdefault("untraceable", str(reason))
@@ -108,10 +124,12 @@ class Auto(TrackerAttack):
 
     def _steered(self, objective: Steering, steps: int) -> SearchResult:
         view, name = objective.view, type(objective).__name__
-        found = view.search(objective, _momentum(view), steps, start=view.carried(view.notes.get(name)))
+        problem, start = placed(view.problem), view.carried(view.notes.get(name))
+        start = start if view.threat.box else problem.threat.confine(view.clean, start)
+        found = problem.search(objective, _momentum(problem.threat), steps=steps, start=start)
         view.notes[name] = found.inputs - view.clean
         return found
 
 
-def _momentum(view: View) -> Momentum:
-    return Momentum(cosine(view.threat.eps, view.threat.eps / 4), decay=0.5)
+def _momentum(threat: Threat) -> StepRule:
+    return suited(Momentum(cosine(threat.eps, threat.eps / 4), decay=0.5), threat)

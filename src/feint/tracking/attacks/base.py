@@ -8,6 +8,7 @@ from torch import Tensor
 from feint.core.attacks.base import Attack
 from feint.core.attacks.search import SearchResult
 from feint.core.parts import Registry
+from feint.core.threats import Norm
 from feint.tracking.attacks.view import View
 
 Count = Annotated[int, Field(gt=0)]
@@ -16,7 +17,7 @@ Count = Annotated[int, Field(gt=0)]
 class TrackerAttack(Attack):
     """Subclasses write `perturb`. What it returns is projected into the budget before the tracker sees it."""
 
-    norms = ("linf",)
+    norms: ClassVar[tuple[Norm, ...]] = ("linf",)
     guided: ClassVar[bool] = False
     """Whether the attack reads `View.unattacked`."""
 

@@ -13,12 +13,15 @@ import torch
 
 from feint.core.attacks.objective import NO_ANSWER
 from feint.core.attacks.search import SearchResult
+from feint.core.attacks.transform import Scene, Transform
 from feint.core.attacks.verdict import constrain, why_unknown
-from feint.core.threats import LEVELS
+from feint.core.randomness import Dice
+from feint.core.threats import LEVELS, Threat
 from feint.core.vision.boxes import Box, iou
 from feint.tracking import protocol
 from feint.tracking.attacks import TrackerAttack
-from feint.tracking.attacks.view import Attacker, View
+from feint.tracking.attacks.view import Attacker, View, corners
+from feint.tracking.data.clips import Clip
 from feint.tracking.data.frames import Edit, Frame
 from feint.tracking.metrics.vot import Entry
 from feint.tracking.models.tracker import CropTracker
@@ -29,7 +32,9 @@ SAME_VIEW = 0.5  # windows that overlap this much need only one attack between t
 
 def confined(attack: TrackerAttack, view: View) -> SearchResult | None:
     """An attack's pixels, held to the budget whatever it returned or overwrote."""
-    if view.attacker.threat.eps == 0:
+    if view.attacker.threat.eps == 0 or (
+        view.attacker.threat.mask is not None and not view.threat.masked(torch.ones_like(view.clean)).any()
+    ):
         return None
     clean = view.clean
     if not attack.built_in:
@@ -46,7 +51,7 @@ class Attacking(FrameHook):
         super().__init__()
         self.attack, self.attacker, self.clean = attack, attacker, clean
         # A second, unattacked copy of the tracker tells the attacker where the target is.
-        self.stay = attack.stay and isinstance(attacker.tracker, CropTracker)
+        self.stay = attack.stay and isinstance(attacker.tracker, CropTracker) and attacker.threat.box
         self.has_twin = self.stay or (attack.guided and not clean)
         self.twin: Any = None
         self.second = replace(attacker, notes={}, dice=attacker.dice.child("target"))
@@ -89,6 +94,30 @@ class Attacking(FrameHook):
             changeable = 1 if view.threat.mask is None else max(float(view.threat.mask.float().mean()), 1e-9)
             self.squares += float(change.square().mean()) / changeable
         return view.applied(pixels, frame)
+
+
+def transformed(transform: Transform, threat: Threat, frame: Frame, scene: Scene) -> Frame:
+    image = frame.image()[None]
+    pixels = constrain(transform.bound(threat.fitted(image)), image, transform.apply(image, scene)).inputs
+    return frame.edited(frame.box, (pixels - image)[0])
+
+
+class Transforming(FrameHook):
+    """Shows every frame under a corruption or a trained change. A patch rides on the target of `clip`."""
+
+    def __init__(self, transform: Transform, threat: Threat, dice: Dice, clip: Clip) -> None:
+        super().__init__()
+        self.transform, self.threat, self.dice, self.clip = transform, threat, dice, clip
+        self.linf = self.squares = 0.0
+
+    def skipped(self, index: int, frame: Frame) -> Frame:
+        box = self.clip.box(index) if index or getattr(self.transform, "first_frame", True) else None
+        scene = Scene(self.dice, self.threat.eps, index, corners(box) if box else torch.empty(0, 4))
+        frame = transformed(self.transform, self.threat, frame, scene)
+        change = frame.edits[-1].change
+        self.linf = max(self.linf, float(np.abs(change).max()) / LEVELS)
+        self.squares += float(np.square(change).mean()) / LEVELS**2
+        return frame
 
 
 class FrameCache(FrameHook):

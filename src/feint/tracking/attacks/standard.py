@@ -1,11 +1,13 @@
 """The baselines, and the standard attacks on the loss that leads the box away from the clean track."""
 
-from typing import Self
+from typing import Literal, Self
 
 from torch import Tensor
 
-from feint.core.attacks import standard
+from feint.core.attacks import standard, trained, transfer
 from feint.core.attacks.search import SearchResult
+from feint.core.errors import Inconclusive
+from feint.core.randomness import derive_seed
 from feint.tracking.attacks.base import ATTACKS, Count, TrackerAttack
 from feint.tracking.attacks.traced.problem import traced_problem
 from feint.tracking.attacks.view import View
@@ -67,4 +69,30 @@ class Mim(standard.Mim, _Gradient):
 
 @ATTACKS.add
 class Apgd(standard.Apgd, _Gradient):
+    pass
+
+
+@ATTACKS.add
+class Dim(transfer.Dim, _Gradient):
+    def perturb(self, view: View) -> SearchResult:
+        if view.whole:
+            raise Inconclusive("dim needs a CropTracker; this tracker keeps its crops to itself")
+        return self.run(view.problem.but(seed=derive_seed(view.index)))
+
+
+class _WholeFrame(TrackerAttack):
+    where: Literal["frame"] = "frame"
+    """It is part of the scene."""
+
+
+@ATTACKS.add
+class TrainedPatch(trained.TrainedPatch, _WholeFrame):
+    name, usual_eps, side_on_objects = "patch", 0.2, 48
+
+    first_frame: bool = False
+    """Whether the target already has the patch when the tracker starts on it."""
+
+
+@ATTACKS.add
+class Universal(trained.Universal, _WholeFrame):
     pass

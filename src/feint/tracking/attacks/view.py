@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -17,8 +18,10 @@ from feint.core.engine.precision import Network
 from feint.core.errors import Inconclusive
 from feint.core.randomness import Dice
 from feint.core.steps import StepRule
-from feint.core.threats import Threat
+from feint.core.threats import LEVELS, Threat
+from feint.core.threats.patch import Patch
 from feint.core.vision.boxes import NAN_BOX, Box
+from feint.core.vision.insets import Inset
 from feint.tracking.attacks.objectives import Escape
 from feint.tracking.data.frames import Frame, Window
 from feint.tracking.models.stateful import Stateful
@@ -51,6 +54,16 @@ class FrameProblem(Problem):
     def objective(self) -> Escape:
         assert self.view.unattacked is not None
         return Escape(self.view, self.view.unattacked)
+
+    @property
+    def objects(self) -> Tensor:
+        assert self.view.unattacked is not None
+        return corners(self.view.unattacked)
+
+    def restored(self, output: Candidates, inset: Inset) -> Candidates:
+        return output._replace(
+            boxes=(output.boxes - output.boxes.new_tensor([inset.left, inset.top, 0, 0])) / inset.scale
+        )
 
     def search(self, objective: Objective, rule: StepRule, **options: Any) -> SearchResult:
         found = super().search(objective, rule, **options)
@@ -119,18 +132,30 @@ class View:
                 raise Inconclusive("where=crop needs a CropTracker; this tracker keeps its crops to itself")
             return self.frame.image()[None]
         # From twice the crop's size on, no pixel feeds two of the crop's, so its grid loses nothing.
-        if self.attacker.on_crop or self.window.side >= 2 * self.size:
+        # Under a mask or another norm, each of the frame's own pixels counts.
+        alike = self.attacker.threat.box and self.attacker.threat.mask is None
+        if self.attacker.on_crop or (alike and self.window.side >= 2 * self.size):
             return self.frame.crop(self.window, self.size)
         return self.frame.region(self.window)
 
     @cached_property
     def threat(self) -> Threat:
         """The budget. The padding outside the frame is not the attacker's to change."""
-        if isinstance(self.attacker.tracker, Stateful):  # it is given bytes, and rounding must not overspend
-            return replace(self.attacker.threat, quantize=True)
-        if self.whole or self.attacker.on_crop:
-            return self.attacker.threat
-        return replace(self.attacker.threat, mask=self.frame.covers(self.window, self.clean.shape[-1]))
+        threat = self.attacker.threat
+        if self.whole:  # an unmodified tracker is given bytes, and rounding must not overspend
+            return replace(
+                threat.fitted(self.clean),
+                quantize=threat.quantize or isinstance(self.attacker.tracker, Stateful),
+            )
+        side, (width, height) = self.clean.shape[-1], self.frame.size
+        if isinstance(threat, Patch):
+            threat = replace(threat, eps=min(threat.eps * width * height / side**2, 1))
+        if (region := threat.fitted(torch.empty(1, 0, height, width)).mask) is not None:
+            picture = Frame(
+                np.repeat(region[0, 0, ..., None].numpy() * np.uint8(LEVELS), 3, 2), self.frame.device
+            )
+            return replace(threat, mask=picture.crop(Window(*self.window[:3]), side).round_())
+        return threat if self.attacker.on_crop else replace(threat, mask=self.frame.covers(self.window, side))
 
     @property
     def previous(self) -> Tensor | None:
@@ -213,6 +238,10 @@ class View:
         if self.attacker.on_crop:
             return replace(frame, crops={self.window: pixels})
         return frame.edited(frame.box if self.whole else self.window.box, (pixels - self.clean)[0])
+
+
+def corners(box: Box) -> Tensor:
+    return torch.tensor([[box.left, box.top, box.left + box.width, box.top + box.height]])
 
 
 def _resized(pixels: Tensor, size: int) -> Tensor:

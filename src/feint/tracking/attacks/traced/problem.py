@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from feint.core.engine.devices import out_of_memory
 from feint.core.errors import Inconclusive
 from feint.core.randomness import seeded
+from feint.core.threats import LEVELS, Linf
 from feint.tracking.attacks.traced.frame import TracedFrame
 from feint.tracking.attacks.traced.imitation import Imitate
 from feint.tracking.attacks.view import FrameProblem, View
@@ -61,6 +62,7 @@ def _problem(view: View) -> TracedProblem:
 def _check(problem: TracedProblem) -> None:
     """The outputs must decide the box, and a step along the gradient must beat the opposite step."""
     imitation, engine, clean, threat = problem.imitation, problem.engine, problem.clean, problem.threat
+    threat = threat if threat.box else Linf(8 / LEVELS, threat.quantize, threat.mask)
     if not imitation.decides_box():
         raise Untraceable("the box did not follow the network's outputs")
     step = threat.direction(engine.probe(clean, imitation).gradient.nan_to_num(0, 0, 0)) * threat.eps

@@ -1,0 +1,56 @@
+"""Where to put a patch."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from feint.core.attacks.problem import P, Problem
+from feint.core.attacks.search import SearchResult
+from feint.core.batches import max_abs, scaled_by, spread
+from feint.core.steps import Adaptive, cosine
+from feint.core.threats.patch import Patch
+
+TRIAL_STEPS = 6
+
+
+def likely_places(problem: Problem, count: int) -> Iterator[Tensor]:
+    """Squares by what the gradient at the clean input promises, best first, that overlap by under a half."""
+    threat, clean = problem.threat, problem.clean
+    assert isinstance(threat, Patch)
+    gradient = problem.engine.probe(clean, problem.objective()).gradient.nan_to_num(0, 0, 0)
+    # The floor keeps a square inside the mask where the gradient is zero.
+    totals = threat.totals(threat.masked(scaled_by(gradient, max_abs(gradient)).abs() + 1e-6))
+    left, side = totals.clone(), threat.side(clean)
+    for _ in range(count):
+        square = threat.square(left.where(spread(left.flatten(1).amax(dim=1) > 0, left), totals), clean)
+        yield square
+        left *= threat.totals(square) < side**2 / 2
+
+
+def tried_places(problem: P, count: int) -> tuple[SearchResult, list[Tensor]]:
+    """A short search at each of the likeliest places. Returns the best point, and the places, best first."""
+    threat = problem.threat
+    assert isinstance(threat, Patch)
+    squares = torch.stack(list(likely_places(problem, count)), dim=1)
+    found = SearchResult.at(problem.clean)
+    losses = found.loss[:, None].repeat(1, count)
+    found.zero_gradient.fill_(True)
+    for place in range(count):
+        if not len(rows := (~found.fooled).nonzero()[:, 0]):
+            break
+        some = problem.placed(threat.at(squares[:, place])).take(rows)
+        trial = some.search(some.objective(), Adaptive(cosine(0.5, 0.2)), steps=TRIAL_STEPS, judge_last=True)
+        losses[rows, place] = trial.loss
+        found.merge(rows, trial, trial.loss > found.loss[rows])
+    order = losses.argsort(dim=1, descending=True, stable=True)
+    return found, [squares[torch.arange(len(order), device=order.device), place] for place in order.T]
+
+
+def placed(problem: P, trials: int = 0) -> P:
+    """Under a patch, the problem of its content at the likeliest place, or at the best of some `trials`."""
+    if not isinstance(threat := problem.threat, Patch):
+        return problem
+    return problem.placed(
+        threat.at(tried_places(problem, trials)[1][0] if trials else next(likely_places(problem, 1)))
+    )
