@@ -19,6 +19,8 @@ MODULES = (
     "tracking_unmodified",
     "flow",
     "dense",
+    "sparse",
+    "threats",
     "training",
     "training_defences",
     "scale",
