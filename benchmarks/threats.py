@@ -147,11 +147,7 @@ def corruptions() -> Rows:
             ],
             lambda choice=choice: [feint.corrupt(images, choice, severity=n) for n in SEVERITIES],
         )
-        (
-            imagecorruptions.corrupt(arrays[0], 1, theirs),
-            feint.corrupt(images[:1], choice),
-        )  # compiles, and imports
-        (peer, reference), (own, ours) = map(timed, runs)
+        (peer, reference), (own, ours) = (timed(run, 2) for run in runs)  # the first run compiles
         totals += torch.tensor([peer, own])
         expected, given = (
             torch.from_numpy(np.array(reference)).permute(0, 1, 4, 2, 3).float(),

@@ -143,8 +143,8 @@ def corrupt(images: Tensor, name: Any, *, severity: int | None = None, seed: int
             raise InputError(f"{part.label} has its severity already; leave out `severity`")
         part = corruptions.chosen(part.with_options({"severity": severity}))[0]
     with torch.no_grad():
-        changed = part.apply(checked_pixels(images), Scene(Dice.of(seed, range(len(images)), images.device)))
-    return ((changed * LEVELS).round() if images.dtype == torch.uint8 else changed).to(images)
+        pixels = images if images.dtype == torch.uint8 else checked_pixels(images)
+        return part.apply(pixels, Scene(Dice.of(seed, range(len(images)), images.device))).to(images)
 
 
 def _require_batch(images: object) -> None:

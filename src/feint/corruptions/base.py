@@ -18,7 +18,6 @@ from feint.core.randomness import seeded
 from feint.core.threats import LEVELS
 
 SEVERITIES = range(1, 6)
-CACHED_VALUES = 700_000  # larger batches fall out of a CPU's cache
 
 
 class Corruption(Transform):
@@ -27,6 +26,8 @@ class Corruption(Transform):
     access = "none"
     by_severity: ClassVar[Sequence[Any]] = tuple(SEVERITIES)
     """A value for each severity, of which `strength` is the current one."""
+    cached_values: ClassVar[int] = 500_000
+    """On a CPU, the most values in one call: more would fall out of its cache."""
 
     severity: int = Field(3, ge=1, le=5)
 
@@ -52,16 +53,18 @@ class Corruption(Transform):
         return self.model_copy(update={"severity": type(self).model_fields["severity"].default}).label
 
     def apply(self, images: Tensor, scene: Scene) -> Tensor:
-        # A user's transform may use the global generators, which are then seeded for each image.
-        size = max(CACHED_VALUES // images[0].numel(), 1) if images.is_cpu else len(images)
+        """Also takes bytes, and then gives bytes."""
+        size = max(self.cached_values // images[0].numel(), 1) if images.is_cpu else len(images)
         size, result = size if self.built_in else 1, torch.empty_like(images)
         for rows in (slice(start, start + size) for start in range(0, len(images), size)):
-            dice = scene.dice.take(rows).child(self.name, self.severity)
+            dice, some = scene.dice.take(rows).child(self.name, self.severity), images[rows]
+            # A user's transform may use the global generators, which are then seeded for each image.
             with nullcontext() if self.built_in else seeded(dice.seeds.tolist(), scene.frame):
-                changed = self.transform(on_grid(images[rows]), replace(scene, dice=dice))
-            if not self.built_in:
-                changed = self._checked(changed, images[rows])
-            result[rows] = truncated(changed)
+                pixels = on_grid(some) if some.is_floating_point() else some.float().div_(LEVELS)
+                changed = self.transform(pixels, replace(scene, dice=dice))
+            levels = _levels(changed if self.built_in else self._checked(changed, pixels))
+            # Casting cuts off the fraction, and is vectorised from whole numbers of 32 bits.
+            result[rows] = levels.floor_().div_(LEVELS) if some.is_floating_point() else levels.int()
         return result
 
     def _checked(self, changed: object, images: Tensor) -> Tensor:
@@ -75,9 +78,14 @@ class Corruption(Transform):
         return changed.detach().to(images, copy=True)
 
 
+def _levels(images: Tensor) -> Tensor:
+    """In place. The offset keeps a whole level where it is when the fraction is cut off."""
+    return images.mul_(LEVELS).add_(1e-3).clamp_(0, LEVELS)
+
+
 def truncated(images: Tensor) -> Tensor:
-    """In place, to the grey level below, as ImageNet-C does. The offset keeps a whole level where it is."""
-    return images.clamp_(0, 1).mul_(LEVELS).add_(1e-3).floor_().div_(LEVELS)
+    """In place, to the grey level below, as ImageNet-C does."""
+    return _levels(images).floor_().div_(LEVELS)
 
 
 CORRUPTIONS = Registry("corruption", Corruption)

@@ -5,8 +5,9 @@ from torch import Tensor
 
 from feint.core.attacks.transform import Scene
 from feint.core.randomness import Dice
+from feint.core.threats import LEVELS
 from feint.corruptions.base import CORRUPTIONS, Corruption, truncated
-from feint.corruptions.filters import bell, convolved, enlarged, gaussian, streaked
+from feint.corruptions.filters import bell, convolved, enlarged, gaussian, streaked, uniform
 
 
 @CORRUPTIONS.add
@@ -17,7 +18,8 @@ class DefocusBlur(Corruption):
 
     def transform(self, images: Tensor, scene: Scene) -> Tensor:
         radius, deviation = self.strength
-        squares = torch.arange(-max(radius, 8), max(radius, 8) + 1) ** 2
+        half = radius + 2 * (radius < 8)  # ImageNet-C's grid ends with the larger discs
+        squares = torch.arange(-half, half + 1) ** 2
         disc, soft = (squares[:, None] + squares <= radius**2).float(), bell(deviation, 1 + (radius > 8))
         return convolved(images, convolved(disc / disc.sum(), soft.outer(soft), "reflect"), "reflect")
 
@@ -27,31 +29,33 @@ class GlassBlur(Corruption):
     """Frosted glass: pixels are replaced by their neighbours."""
 
     name, by_severity = "glass-blur", ((0.7, 1, 2), (0.9, 2, 1), (1, 2, 3), (1.1, 3, 2), (1.5, 4, 2))
+    cached_values = 200_000
 
     def transform(self, images: Tensor, scene: Scene) -> Tensor:
         deviation, reach, passes = self.strength
         blurred, sources = truncated(gaussian(images, deviation)), None
         for turn in range(passes):
             moves = _sources(scene.dice.child(turn), images.shape[2], images.shape[3], reach)
-            sources = moves if sources is None else sources.gather(1, moves)
+            sources = moves if sources is None else sources.index_select(0, moves)
         assert sources is not None
-        moved = blurred.flatten(2).gather(2, sources[:, None].expand(-1, images.shape[1], -1))
-        return gaussian(moved.view_as(images), deviation)
+        for plane, moved in zip(blurred.unbind(1), images.unbind(1), strict=True):
+            moved.copy_(plane.flatten().index_select(0, sources).view_as(plane))
+        return gaussian(images, deviation)
 
 
 def _sources(dice: Dice, height: int, width: int, reach: int) -> Tensor:
-    """Where each pixel comes from, (B, H * W), if from the last to the first each copies a near one."""
-    own = torch.arange(height * width, device=dice.seeds.device)
-    offsets = dice.uniform(2, height, width).mul_(2 * reach).floor_().sub_(reach)
+    """Where each pixel comes from, (B * H * W,), if from the last to the first each copies a near one."""
+    offsets = uniform(dice, 2, height, width).mul_(reach).floor_()
     moves = torch.zeros_like(offsets[:, 0])
     inner = ..., slice(reach + 1, height - reach + 1), slice(reach + 1, width - reach + 1)
     moves[inner] = offsets[:, 1].add_(offsets[:, 0], alpha=width)[inner]
-    moves = moves.flatten(1).long()
+    moves = moves.flatten().int()
+    own = torch.arange(len(moves), dtype=moves.dtype, device=moves.device)
     # A later pixel is replaced already, so copying it leads on to its source. Doubling follows the chains.
     chain = own + moves.clamp_min(0)
-    while not torch.equal(further := chain.gather(1, chain), chain):
+    while not torch.equal(further := chain.index_select(0, chain), chain):
         chain = further
-    return (own + moves).gather(1, chain)
+    return moves.add_(own).index_select(0, chain)
 
 
 @CORRUPTIONS.add
@@ -73,9 +77,10 @@ class ZoomBlur(Corruption):
 
     def transform(self, images: Tensor, scene: Scene) -> Tensor:
         count, step = self.strength
-        # With every image's colours as the channels of one, interpolation fills the vector lanes.
-        stack = images.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
-        total = 2 * stack
+        # A CPU interpolates bytes six times sooner than floats, and their rounding averages out.
+        kind, layout = torch.uint8 if images.is_cpu else images.dtype, torch.channels_last
+        levels = images.mul_(LEVELS).round_().to(kind, memory_format=layout, copy=True)
+        total = levels.to(torch.promote_types(kind, torch.int16)) * 2
         for number in range(1, count + 1):
-            total += enlarged(stack, 1 + number * step)
-        return total.div_(count + 2).reshape(images.shape)
+            total += enlarged(levels, 1 + number * step)
+        return images.copy_(total).div_(LEVELS * (count + 2))

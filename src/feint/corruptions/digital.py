@@ -10,12 +10,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from feint.core.attacks.transform import Scene
-from feint.core.io.images import to_image, to_tensor
 from feint.core.randomness import Dice
+from feint.core.threats import LEVELS
 from feint.corruptions.base import CORRUPTIONS, Corruption
-from feint.corruptions.filters import bell, convolved
-
-SMOOTH_CELLS = 3  # a deviation of the elastic field spans at least this many cells of its grid
+from feint.corruptions.filters import gaussian, uniform
 
 
 @CORRUPTIONS.add
@@ -51,30 +49,34 @@ class Elastic(Corruption):
                 0,
             )
         shifts = _smooth_noise(scene.dice, sides, deviation) * gain
-        corners = images.new_tensor([[1, 1, 1], [1, -1, 1], [-1, -1, 1]]) * (min(sides) / 3)
-        moved = corners + F.pad(scene.dice.child("affine").uniform(3, 2) * 2 - 1, (0, 1)) * jitter
         across, down = (torch.arange(side, device=images.device) - (side - 1) / 2 for side in (width, height))
-        places = torch.stack([shifts[:, 0] + across, shifts[:, 1] + down[:, None]], dim=-1).flatten(1, 2)
-        back = torch.linalg.solve(moved, corners[:, :2].expand(len(moved), -1, -1)) / images.new_tensor(
-            [width / 2, height / 2]
-        )
-        grid = torch.baddbmm(back[:, 2:] * (min(sides) / 3), places, back[:, :2])
-        return F.grid_sample(images, grid.unflatten(1, sides), padding_mode="reflection", align_corners=False)
+        x, y = shifts[:, 0].add_(across), shifts[:, 1].add_(down[:, None])
+        if jitter:
+            corners = images.new_tensor([[1, 1], [1, -1], [-1, -1]]).expand(len(x), 3, 2) * (min(sides) / 3)
+            moved = F.pad(corners + uniform(scene.dice.child("affine"), 3, 2) * jitter, (0, 1), value=1)
+            back = torch.linalg.solve(moved, corners)[..., None, None]
+            x, y = (x * each[:, 0] + y * each[:, 1] + each[:, 2] for each in back.unbind(2))
+        grid = torch.stack([x.mul_(2 / width), y.mul_(2 / height)], dim=1).permute(0, 2, 3, 1)
+        return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
 
 
 def _smooth_noise(dice: Dice, sides: Sequence[int], deviation: float) -> Tensor:
     """Uniform noise under a Gaussian blur, (B, 2, *sides). A wide blur is made on a coarse grid."""
-    cell = max(int(deviation / SMOOTH_CELLS), 1)
-    noise = dice.uniform(2, *(max(round(side / cell), 1) for side in sides)).mul_(2).sub_(1) / cell
-    weights = bell(deviation / cell, int(3 * deviation / cell + 0.5))
-    smooth = convolved(noise, weights.outer(weights), "symmetric")
+    cell = max(int(deviation / 3), 1)
+    noise = uniform(dice, 2, *(max(round(side / cell), 1) for side in sides)).div_(cell)
+    smooth = gaussian(noise, deviation / cell, "symmetric")
     return smooth if cell == 1 else F.interpolate(smooth, tuple(sides), mode="bilinear")
 
 
 def _by_pillow(images: Tensor, change: Callable[[Image.Image], Image.Image]) -> Tensor:
     if images.shape[1] not in (1, 3):
         return _by_pillow(images.flatten(0, 1)[:, None], change).view_as(images)
-    return torch.stack([to_tensor(change(to_image(image))) for image in images]).to(images.device)
+    # Pillow interleaves colours far sooner than torch does.
+    planes = images.mul_(LEVELS).add_(0.5).int().byte().cpu().numpy()
+    for image in planes:
+        merged = Image.merge("RGB" if len(image) == 3 else "L", list(map(Image.fromarray, image)))
+        image[:] = change(merged).split()
+    return torch.from_numpy(planes).to(images).div_(LEVELS)
 
 
 @CORRUPTIONS.add

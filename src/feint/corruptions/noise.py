@@ -4,12 +4,14 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from feint.core.attacks.transform import Scene
 from feint.core.threats import LEVELS
 from feint.corruptions.base import CORRUPTIONS, Corruption
+from feint.corruptions.filters import normal, uniform
 
-QUANTILES = 2**12
+QUANTILES = 2**11
 
 
 @CORRUPTIONS.add
@@ -19,7 +21,7 @@ class GaussianNoise(Corruption):
     name, by_severity = "gaussian-noise", (0.08, 0.12, 0.18, 0.26, 0.38)
 
     def transform(self, images: Tensor, scene: Scene) -> Tensor:
-        return images.add_(scene.dice.child(scene.frame).normal(*images.shape[1:]), alpha=self.strength)
+        return images.add_(normal(scene.dice.child(scene.frame), *images.shape[1:]), alpha=self.strength)
 
 
 @cache
@@ -38,10 +40,10 @@ class ShotNoise(Corruption):
     name, by_severity = "shot-noise", (60, 25, 12, 5, 3)
 
     def transform(self, images: Tensor, scene: Scene) -> Tensor:
-        draws = scene.dice.child(scene.frame).uniform(*images.shape[1:]).mul_(QUANTILES).floor_()
+        draws = uniform(scene.dice.child(scene.frame), *images.shape[1:]).add_(1).mul_(QUANTILES / 2).floor_()
         places = draws.add_(images.mul_(LEVELS).round_(), alpha=QUANTILES).int().flatten()
         counts = _poisson_quantiles(self.strength, images.device).index_select(0, places)
-        return counts.view(images.shape) / self.strength
+        return counts.view(images.shape).float().div_(self.strength)
 
 
 @CORRUPTIONS.add
@@ -51,5 +53,5 @@ class ImpulseNoise(Corruption):
     name, by_severity = "impulse-noise", (0.03, 0.06, 0.09, 0.17, 0.27)
 
     def transform(self, images: Tensor, scene: Scene) -> Tensor:
-        draws = scene.dice.child(scene.frame).uniform(*images.shape[1:]).sub_(0.5)
-        return images.add_(draws.div_(0.5 - self.strength / 2).trunc_())  # +-1 or more in the two tails
+        draws = uniform(scene.dice.child(scene.frame), *images.shape[1:])
+        return images.add_(F.hardshrink(draws, 1 - self.strength), alpha=2)  # beyond +-1 in the two tails

@@ -20,6 +20,7 @@ from feint.dense.listing import Listing
 from feint.dense.model import DenseModel, Size
 
 MAX_PIXELS = 9_000_000  # a 4K frame; an attack holds a network's activations for all of them
+ORDERS = ("names", "index", "from-1")
 NO_TRUTH = "There is no ground truth: the model's own clean output is the reference."
 
 
@@ -56,6 +57,10 @@ class DenseData(Data):
         self.notes = [*listing.notes, *[NO_TRUTH] * (not self.labelled)]
         if order and not self.labelled:
             raise InputError("--label-order does not apply: the data has no annotations")
+        if order not in (None, *ORDERS):
+            raise InputError(
+                f"--label-order {order} does not suit boxes or masks; choose from {', '.join(ORDERS)}"
+            )
 
     def output(self, position: int) -> Any:
         """The model's, for one clean example."""

@@ -17,7 +17,7 @@ from feint.core.errors import InputError
 from feint.core.io import video
 from feint.core.io.files import child, digest, entries, read_text, safe_name, write_text
 from feint.core.io.images import SUFFIXES, UNREADABLE, as_rgb, checked_pixels, open_image
-from feint.core.io.splits import TEST, TRAINING, VALIDATION, WHOLE, choose, require_whole
+from feint.core.io.splits import TEST, TRAINING, VALIDATION, WHOLE, choose, require_whole, split_folders
 from feint.core.randomness import seeded
 from feint.core.specs import DataSpec
 
@@ -101,6 +101,20 @@ def chosen_split(splits: Sequence[str], spec: DataSpec, training: bool) -> str:
     if len(splits) == 1 and not spec.split:
         return splits[0]
     return choose(splits, spec.split, TRAINING if training else VALIDATION + TEST, spec.path)[0]
+
+
+def photo_folder(
+    path: Path, names: Sequence[str], spec: DataSpec, training: bool
+) -> tuple[Path, str | None, str]:
+    """The folder with one of `names`, its split, and what that split's own folder is called."""
+    split, called = None, ""
+    for _ in range(2):  # the splits may lie above the folder of images, or inside it
+        if not split and (splits := split_folders(path, spec.split)):
+            path = splits[split := chosen_split(list(splits), spec, training)]
+            called = path.name
+        inner = child(path, *names)
+        path = inner if inner and inner.is_dir() else path
+    return path, split, called
 
 
 def voc_root(path: Path, annotations: str) -> Path | None:

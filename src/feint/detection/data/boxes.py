@@ -40,8 +40,6 @@ class Boxes(DenseData):
     def _mapping(self, order: str | None) -> list[int | None]:
         names, known = self.listing.names, self.model.classes
         ids = self.listing.class_ids or range(len(names or range(self.outputs)))
-        if order not in (None, "names", "index", "from-1"):
-            raise InputError(f"--label-order {order} does not suit boxes; choose from names, index, from-1")
         if order in ("index", "from-1"):
             numbers = range(self.outputs + 1) if not names else ids
             outputs = [int(number) - (order == "from-1") for number in numbers]

@@ -49,9 +49,9 @@ def open_boxes(spec: DataSpec, training: bool) -> Listing:
         return (voc.open_voc if voc.xml_files(spec.labels) else yolo.open_yolo)(path, spec, training)
     if path.is_dir() and (root := dense.voc_root(path, "Annotations")):
         return voc.open_voc(root, spec, training)
-    if not yolo.description(path) and (files := coco.coco_files(path)):
+    if not (described := yolo.description(path)) and (files := coco.coco_files(path)):
         return coco.open_coco(files, spec, training)
-    if yolo.description(path) or yolo.has_labels(path):
+    if described or yolo.has_labels(path):
         return yolo.open_yolo(path, spec, training)
     listing = dense.unlabelled(path, spec)
     for stray in (each.with_suffix(suffix) for (each,) in listing.files[:50] for suffix in (".xml", ".txt")):

@@ -53,28 +53,25 @@ def has_labels(path: Path) -> bool:
 
 
 def open_yolo(path: Path, spec: DataSpec, training: bool) -> Listing:
-    path, names, split = Path(os.path.abspath(path)), None, None  # noqa: PTH100
+    path, split, content = Path(os.path.abspath(path)), None, {}  # noqa: PTH100
     if file := description(path):
-        photos, names, split = _described(file, spec, training)
-        root = file.parent
+        photos, split = _described(file, content := _content(file), spec, training)
+        root, names = file.parent, _names(content)
     else:
-        root = folder = path
-        for _ in range(2):  # the splits may lie above the folder of images, or inside it
-            if not split and (splits := split_folders(folder, spec.split)):
-                folder = splits[split := dense.chosen_split(list(splits), spec, training)]
-            folder = child(folder, "images") or folder
+        folder, split, _ = dense.photo_folder(path, ["images"], spec, training)
         if not split:
             require_whole(spec.split, path)
         photos = list(dense.photos_under(folder))
-        root = Path(os.path.commonpath([root, spec.labels.absolute() if spec.labels else _labels_of(folder)]))
+        root = Path(os.path.commonpath([path, spec.labels.absolute() if spec.labels else _labels_of(folder)]))
         nearby = (
             child(each, *_DESCRIPTIONS, "classes.txt", "obj.names")
             for each in (spec.labels or _labels_of(folder), root, root.parent)
         )
-        if named := next(filter(None, nearby), None):
-            file = description(named)
-            names = _names(_content(file)) if file else read_classes(named)
-    pose = {key: value for key, value in (_content(file) if file else {}).items() if key == "kpt_shape"}
+        if (named := next(filter(None, nearby), None)) and description(named):
+            names = _names(content := _content(named))
+        else:
+            names = read_classes(named) if named else None
+    pose = {key: value for key, value in content.items() if key == "kpt_shape"}
     labels = [
         (spec.labels / photo.name if spec.labels else _labels_of(photo)).with_suffix(".txt").absolute()
         for photo in photos
@@ -120,8 +117,8 @@ def _names(content: dict[str, Any]) -> list[str] | None:
     return list(map(str, names)) if isinstance(names, list) else None
 
 
-def _described(file: Path, spec: DataSpec, training: bool) -> tuple[list[Path], list[str] | None, str]:
-    content, photos = _content(file), list[Path]()
+def _described(file: Path, content: dict[str, Any], spec: DataSpec, training: bool) -> tuple[list[Path], str]:
+    photos: list[Path] = []
     if not (splits := [key for key, value in content.items() if is_split(key) and value]):
         raise InputError(f"{file} has no train, val or test entry")
     split = dense.chosen_split(splits, spec, training)
@@ -137,7 +134,7 @@ def _described(file: Path, spec: DataSpec, training: bool) -> tuple[list[Path], 
             else (found.parent / line.strip() for line in read_text(found).splitlines() if line.strip())
         )
         photos += [Path(os.path.abspath(each)) for each in listed]  # noqa: PTH100
-    return photos, _names(content), split
+    return photos, split
 
 
 def _annotation(file: Path, classes: int, keypoints: bool) -> Annotation:

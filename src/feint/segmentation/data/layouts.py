@@ -21,8 +21,8 @@ from feint.dense.listing import Listing
 IGNORED = label_maps.IGNORED
 _IMAGES = ("images", "imgs", "img", "image", "leftImg8bit", "img_dir")
 _MASKS = ("masks", "annotations", "labels", "mask", "gtFine", "ann_dir", "gt")
-_ENDINGS = re.compile(r"[_-](leftimg8bit|gtfine_label(train)?ids|masks?|labels?|gt|seg|l)$")
 _MASK_ENDING = re.compile(r"[_-](masks?|labels?|gt|seg)$")
+_ENDINGS = re.compile(rf"[_-](leftimg8bit|gtfine_label(train)?ids|l)$|{_MASK_ENDING.pattern}")
 
 
 def read_mask(path: Path) -> np.ndarray:
@@ -53,13 +53,8 @@ def _beside(images: Path) -> Path | None:
 
 def _folders(path: Path, spec: DataSpec, training: bool) -> tuple[Path, Path | None, str | None]:
     """The images, their masks if there are any, and the split."""
-    masks, split = spec.labels, None
-    for _ in range(2):  # the splits may lie above the folder of images, or inside it
-        if not split and (splits := split_folders(path, spec.split)):
-            path = splits[split := dense.chosen_split(list(splits), spec, training)]
-            masks = masks and (child(masks, path.name) or masks)
-        inner = child(path, *_IMAGES)
-        path = inner if inner and inner.is_dir() else path
+    path, split, called = dense.photo_folder(path, _IMAGES, spec, training)
+    masks = (split and spec.labels and child(spec.labels, called)) or spec.labels
     if not split and (spec.split or WHOLE).lower() not in (WHOLE, path.name.lower()):
         require_whole(spec.split, path)
     return path, masks or _beside(path), split

@@ -88,8 +88,6 @@ class Masks(DenseData):
 
     def _mapping(self, order: str | None) -> np.ndarray:
         """From a stored number to an output."""
-        if order not in (None, "names", "index", "from-1"):
-            raise InputError(f"--label-order {order} does not suit masks; choose from names, index, from-1")
         table, names, known = np.full(2**16, INVALID), self.listing.names, self.model.classes
         table[IGNORED] = UNSCORED
         if order == "names" or (names and known and not order):
