@@ -15,7 +15,7 @@ CASES = [
     (QUICK.get(attack.name, attack.name), norm)
     for attack in ATTACKS
     for norm in attack.norms
-    if attack.name not in ("none", "autoattack")
+    if attack.name not in ("none", "autoattack", "bsr", "patch", "universal")  # the last three: tests/threats
 ]
 EPS = {"linf": 6 / 255, "l2": 0.25}
 

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import feint
+from feint.core.attacks.trained import Trained
 from feint.core.engine import Engine
 from feint.core.engine.devices import frozen_eval
 from feint.core.errors import InputError
@@ -37,7 +38,10 @@ def record(model, attack, norm="linf", eps=0.01, data=None, **options):
 
 @pytest.mark.parametrize("quantize", [False, True])
 @pytest.mark.parametrize(("perturb", "label"), [("target", CAR), ("flat", ROAD)])
-@pytest.mark.parametrize(("name", "norm"), [(each.name, norm) for each in ATTACKS for norm in each.norms])
+@pytest.mark.parametrize(
+    ("name", "norm"),
+    [(each.name, norm) for each in ATTACKS if not issubclass(each, Trained) for norm in each.norms],
+)
 def test_every_attack_keeps_to_its_threat(kitti, name, norm, perturb, label, quantize):
     choice = {"name": name, "target": "vehicle", "perturb": perturb, "cap": 0.05}
     threat = THREATS[norm](BUDGETS[norm], quantize)

@@ -88,7 +88,7 @@ def test_the_gate_sets_the_exit_status(cli, model, photos):
         ("--eps 8", "did you mean 8/255?"),
         ("--eps four", "not a number"),
         ("--eps 0.5/255 --quantize", "8-bit grid"),
-        ("--norm l7", "'linf', 'l2' or 'mean-l1'"),
+        ("--norm l7", "'linf', 'l2', 'l1', 'l0', 'mean-l1' or 'patch'"),
         ("--defence jepg", "did you mean jpeg"),
         ("--fail-over 0.5", "use --fail-under"),
         ("--fail-under 50", "did you mean 0.5?"),

@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 import feint
+from feint.core.attacks.trained import Trained
 from feint.core.engine import Engine
 from feint.core.io.images import read_image
 from feint.core.randomness import Dice
@@ -20,7 +21,7 @@ from feint.tracking.models.mixformer import MixFormer
 from tests.tracking.toys import Centroid, Spotter, true_boxes, write_rows, write_sequence, write_video
 
 EPS = 10 / 255
-NAMES = [attack.name for attack in ATTACKS if attack.name != "none"]
+NAMES = [attack.name for attack in ATTACKS if attack.name != "none" and not issubclass(attack, Trained)]
 
 
 def evaluate(model, data, attack, **options):

@@ -173,7 +173,7 @@ def test_published_names_are_not_taken_for_paths(pets, tmp_path, monkeypatch, ar
         ({"recipe": 3}, "cannot read"),
         ({"model_options": {"classes": "names.txt"}}, "list its classes"),
         ({"model_options": {"options": ["checkpoint"]}}, "as a table"),
-        ({"makes_model": False}, "an attack's network"),
+        ({"makes_model": False}, "a trained attack, not a model"),
     ],
 )
 def test_a_folder_that_cannot_serve_says_why(pets, tmp_path, changes, words):
