@@ -4,6 +4,8 @@ from contextlib import closing
 from functools import cache
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import feint
 from feint import tasks
@@ -11,6 +13,7 @@ from feint.classification import task as classification
 from feint.classification.attacks import autoattack
 from feint.flow.models import raft_loop
 from feint.tracking import evaluation as tracking
+from tests import toys
 from tests.conformance.toys import TOYS
 
 CASES = [(task.name, each.name) for task in tasks.all_tasks() for each in task.attacks if each.name != "none"]
@@ -21,17 +24,26 @@ def unchanged(pixels):
     return pixels
 
 
+def patterns(folder):
+    """Random ones, no brighter than the toys' data. What training makes is tested in tests/threats."""
+    values = {"patch": 0.2 * toys.images(1)[0], "universal": toys.images(1)[0] / 2}
+    for name, each in values.items():
+        save_file({f"{name}.values": each, f"{name}.eps": torch.tensor(0.1)}, folder / f"{name}.safetensors")
+    return {name: {"weights": folder / f"{name}.safetensors"} for name in values}
+
+
 class Bench:
     """Runs one task's toy. Each run is made once, with every attack unless one is named."""
 
     def __init__(self, task, folders):
         self.task = task
         self.toy, self.folder = TOYS[task], lambda: folders.mktemp(task)
-        prepared = self.toy.prepared(self.folder())
+        prepared = self.toy.prepared(self.folder()) | patterns(self.folder())
         self.attacks = {}
         for each in tasks.get_task(task).attacks:
-            norm = next(norm for norm in each.norms if norm in self.toy.eps)
-            budget = {} if each.name == "none" else {"norm": norm, "eps": self.toy.eps[norm]}
+            eps = self.toy.eps | {"patch": 0.1}
+            norm = next(norm for norm in each.norms if norm in eps)
+            budget = {} if each.name == "none" else {"norm": norm, "eps": eps[norm]}
             options = self.toy.options.get(each.name, {}) | prepared.get(each.name, {})
             self.attacks[each.name] = {"name": each.name, **budget, **options}
         self.data = cache(lambda few=False: self.toy.data(self.folder(), few))
@@ -63,7 +75,9 @@ class Bench:
                     json.loads(row) for (row,) in store.execute(query, (job["id"],))
                 ]
                 for job in jobs
-                if job["role"] == "direct" and job["key"]["model"] == "toy"
+                if job["role"] == "direct"
+                and job["key"]["model"] == "toy"
+                and not job["settings"].get("grey")
             }
 
 

@@ -5,8 +5,11 @@ import pytest
 from feint.core.engine.precision import PLANS
 from tests.conformance.conftest import CASES, damage, every_attack, result_of
 
+# The patterns here are untrained, and bsr needs a model that does not care where things are.
+ELSEWHERE = ("noise", "patch", "universal", "bsr")
 
-@pytest.mark.parametrize(("task", "attack"), [case for case in CASES if case[1] != "noise"])
+
+@pytest.mark.parametrize(("task", "attack"), [case for case in CASES if case[1] not in ELSEWHERE])
 def test_an_attack_beats_noise_by_a_wide_margin(bench, attack):
     run = bench.once(("plan", "fp32", "small"), bench.run)
     noise = {key: bench.attacks[attack][key] for key in ("norm", "eps")} | {"name": "noise"}

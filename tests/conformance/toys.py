@@ -119,6 +119,7 @@ TOYS = {
             "fab": {"steps": 5, "rivals": 4},
             "auto": {"effort": 0.25},
             "cw": {"steps": 20, "rounds": 2},
+            "bsr": {"copies": 2},
         },
     ),
     "flow": Toy(

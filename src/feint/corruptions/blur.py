@@ -82,5 +82,5 @@ class ZoomBlur(Corruption):
         levels = images.mul_(LEVELS).round_().to(kind, memory_format=layout, copy=True)
         total = levels.to(torch.promote_types(kind, torch.int16)) * 2
         for number in range(1, count + 1):
-            total += enlarged(levels, 1 + number * step)
+            total += enlarged(levels, 1 + number * ((1 + step) - 1))  # as NumPy's arange rounds
         return images.copy_(total).div_(LEVELS * (count + 2))

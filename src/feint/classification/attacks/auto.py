@@ -137,6 +137,7 @@ class Auto(Queried, ClassifierAttack):
 
     def _one_patch(self, problem: ClassificationProblem) -> SearchResult:
         pairs = Pairs(problem)
+        _nearest(pairs, _SCREEN, 3)
         _nearest(pairs, _PATCH, 1)
         return pairs.found
 

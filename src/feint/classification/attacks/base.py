@@ -10,6 +10,7 @@ from torch import Tensor
 
 from feint.classification.attacks.objectives import Loss, Misclassify, predictions, without
 from feint.core.attacks.base import Attack
+from feint.core.attacks.objective import Objective
 from feint.core.attacks.problem import Problem
 from feint.core.attacks.search import SearchResult
 from feint.core.parts import Registry
@@ -34,6 +35,9 @@ class ClassificationProblem(Problem):
         if self.targets is not None:
             return Misclassify(self.targets, kind, targeted=True)
         return Misclassify(self.labels, kind, rival=rival)
+
+    def objectives(self) -> list[Objective]:
+        return [self.objective("margin", rival) for rival in self.rivals(3).T]
 
     def shared_objective(self, inputs: Tensor) -> Misclassify:
         return replace(self.objective("ce"), cap=SHARED_MARGIN)

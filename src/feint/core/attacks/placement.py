@@ -7,7 +7,7 @@ from torch import Tensor
 
 from feint.core.attacks.problem import P, Problem
 from feint.core.attacks.search import SearchResult
-from feint.core.batches import max_abs, scaled_by, spread
+from feint.core.batches import max_abs, spread
 from feint.core.steps import Adaptive, cosine
 from feint.core.threats.patch import Patch
 
@@ -18,9 +18,16 @@ def likely_places(problem: Problem, count: int) -> Iterator[Tensor]:
     """Squares by what the gradient at the clean input promises, best first, that overlap by under a half."""
     threat, clean = problem.threat, problem.clean
     assert isinstance(threat, Patch)
-    gradient = problem.engine.probe(clean, problem.objective()).gradient.nan_to_num(0, 0, 0)
-    # The floor keeps a square inside the mask where the gradient is zero.
-    totals = threat.totals(threat.masked(scaled_by(gradient, max_abs(gradient)).abs() + 1e-6))
+    readings = [problem.engine.probe(clean, objective) for objective in problem.objectives()]
+    losses = torch.stack([reading.loss for reading in readings]).double().nan_to_num(0, 0, 0)
+    promises = []
+    for reading, behind in zip(readings, losses - losses.amax(dim=0), strict=True):
+        gradient = reading.gradient.nan_to_num(0, 0, 0)
+        gains = gradient * torch.where(gradient > 0, 1 - clean, -clean)
+        # The floor keeps a square inside the mask where the gradient is zero.
+        totals = threat.totals(threat.masked(gains + spread(1e-6 * max_abs(gains) + 1e-30, gains)))
+        promises.append(totals + spread(behind, totals))
+    totals = torch.stack(promises).amax(dim=0)
     left, side = totals.clone(), threat.side(clean)
     for _ in range(count):
         square = threat.square(left.where(spread(left.flatten(1).amax(dim=1) > 0, left), totals), clean)
@@ -36,12 +43,16 @@ def tried_places(problem: P, count: int) -> tuple[SearchResult, list[Tensor]]:
     found = SearchResult.at(problem.clean)
     losses = found.loss[:, None].repeat(1, count)
     found.zero_gradient.fill_(True)
-    for place in range(count):
+    # The likeliest place may owe its promise to any of the objectives.
+    trials = [(0, each) for each in problem.objectives()]
+    for place, objective in trials + [(place, problem.objective()) for place in range(1, count)]:
         if not len(rows := (~found.fooled).nonzero()[:, 0]):
             break
         some = problem.placed(threat.at(squares[:, place])).take(rows)
-        trial = some.search(some.objective(), Adaptive(cosine(0.5, 0.2)), steps=TRIAL_STEPS, judge_last=True)
-        losses[rows, place] = trial.loss
+        trial = some.search(
+            objective.take(rows), Adaptive(cosine(0.5, 0.2)), steps=TRIAL_STEPS, judge_last=True
+        )
+        losses[rows, place] = trial.loss.maximum(losses[rows, place])
         found.merge(rows, trial, trial.loss > found.loss[rows])
     order = losses.argsort(dim=1, descending=True, stable=True)
     return found, [squares[torch.arange(len(order), device=order.device), place] for place in order.T]

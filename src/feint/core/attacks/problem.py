@@ -58,6 +58,10 @@ class Problem(PerExample, ABC):
     def objective(self) -> Objective:
         """The task's usual objective."""
 
+    def objectives(self) -> list[Objective]:
+        """The ways of doing harm whose gradients differ much, on one scale."""
+        return [self.objective()]
+
     def shared_objective(self, inputs: Tensor) -> Objective:
         """The objective of a change that many examples share, which here gives `inputs`."""
         return self.objective()

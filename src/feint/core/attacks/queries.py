@@ -12,7 +12,7 @@ from feint.core.summary import Access
 from feint.core.threats import Threat
 from feint.core.threats.patch import Patch
 
-CHECKS = 20  # about the passes by which a run checks its model, once
+CHECKS = 20  # the passes by which a run checks its model, which may all fall on one example
 
 
 class Queried(Attack):
@@ -32,10 +32,9 @@ class Queried(Attack):
         """The points that a search may try. The checks, the clean pass and the verdict are queries too."""
         assert self.queries is not None
         passes, draws = (FRESH_PASSES, RANDOM_DRAWS) if problem.engine.random else (1, 1)
-        if (points := (self.queries - min(CHECKS, self.queries // 5) - 2 * passes) // draws) < 2:
-            raise InputError(
-                f"this model is random, and {self.queries} queries do not even pay for its verdict"
-            )
+        if (points := (self.queries - CHECKS - 2 * passes) // draws) < 2:
+            least = CHECKS + 2 * (passes + draws)
+            raise InputError(f"queries={self.queries} would all go to checks; give at least {least}")
         return points
 
     def by_scores(self, problem: Problem) -> SearchResult:

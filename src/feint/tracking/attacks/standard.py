@@ -5,6 +5,7 @@ from typing import Literal, Self
 from torch import Tensor
 
 from feint.core.attacks import standard, trained, transfer
+from feint.core.attacks.base import SPARSE_NORMS
 from feint.core.attacks.search import SearchResult
 from feint.core.errors import Inconclusive
 from feint.core.randomness import derive_seed
@@ -27,12 +28,14 @@ class Clean(TrackerAttack):
 class Noise(TrackerAttack):
     """Random signs of the whole budget, new in every frame: the baseline that an attack must beat."""
 
-    access = "none"
+    access, further_norms = "none", SPARSE_NORMS
 
     grain: Count | None = None
     """How many cells of noise span the search region. Default: one for each pixel."""
 
     def perturb(self, view: View) -> Tensor:
+        if not view.threat.box:
+            return view.threat.sample(view.clean, view.dice, surface=True)
         channels, height, width = view.grid(self.grain) if self.grain else view.clean.shape[1:]
         return view.plus(view.dice.signs(height, width, channels).permute(0, 3, 1, 2).mul_(view.threat.eps))
 
