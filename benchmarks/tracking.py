@@ -64,8 +64,8 @@ def against_noise(model: str, attack: str, seeds: Sequence[int], *controls: str)
     show([row(results, attack.partition(":weights")[0]), *map(row, baselines)])
 
 
-def train_generator(model: str, folder: Path) -> Path:
-    """Train on clips made from ImageNet photos, so that every OTB sequence is new to the generator."""
+def photo_clips(folder: Path) -> Path:
+    """Clips made from ImageNet photos, so that every real sequence is new to what is trained on them."""
     photos = sorted(path for path in (SHARED / "data/imagenet").rglob("*") if path.suffix.lower() in SUFFIXES)
     random = np.random.default_rng(0)
     for index, photo in enumerate(photos):
@@ -73,9 +73,13 @@ def train_generator(model: str, folder: Path) -> Path:
             np.exp(random.uniform(3.4, 4.6)) * np.exp(random.uniform(-0.4, 0.4) * np.array([1, -1]))
         ).astype(int)
         scene = open_image(photos[random.integers(len(photos))]).resize((400, 300))
-        write_clip(folder / "clips" / f"clip{index}", scene, open_image(photo).resize(tuple(sides)), 8, index)
+        write_clip(folder / f"clip{index}", scene, open_image(photo).resize(tuple(sides)), 8, index)
+    return folder
+
+
+def train_generator(model: str, folder: Path) -> Path:
     options = {"weights": WEIGHTS[model], "eps": "10/255", "epochs": 3, "holdout": 0.04}
-    return feint.train(model, folder / "clips", "csa", out=folder / "generator", **options)
+    return feint.train(model, photo_clips(folder / "clips"), "csa", out=folder / "generator", **options)
 
 
 def main() -> None:
