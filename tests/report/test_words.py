@@ -1,5 +1,7 @@
 """The verdict and the compact table."""
 
+import re
+
 from feint.core.stats import rate
 from feint.report import table, table_html, verdict
 from tests.report.samples import flow, result, summary, transfer
@@ -31,8 +33,8 @@ def test_the_verdict_takes_the_largest_budget():
 
 def test_models_are_ranked_in_their_measures_direction():
     accuracy, shift, _ = verdict(summary(result("a", robust=5), result("b"), flow("c", 30), flow("d", 3)))
-    assert "b has the best robust accuracy: 20.0%" in accuracy and "a has the worst: 5.0%" in accuracy
-    assert "d has the best target shift: 3.00 px" in shift and "c has the worst: 30.00 px" in shift
+    assert re.search(r"robust accuracy is 20.0% \(.*\) for b, and 5.0% \(.*\) for a\.", accuracy)
+    assert re.search(r"target shift is 3.00 px \(.*\) for d, and 30.00 px \(.*\) for c\.", shift)
 
 
 def test_models_under_different_budgets_are_not_ranked():
