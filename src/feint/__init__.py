@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from feint.api import attack, check, corrupt, evaluate, load_model, load_run, run, train
+    from feint.api import attack, check, corrupt, evaluate, export, load_model, load_run, run, train
     from feint.classification.attacks import ClassifierAttack
     from feint.core.attacks.problem import Problem
     from feint.core.errors import Inconclusive, InputError
     from feint.core.task import Defence
     from feint.corruptions import Corruption
     from feint.runs.evaluation import Evaluation
+    from feint.runs.reports import write_report
 
 __all__ = [
     "ClassifierAttack",
@@ -24,10 +25,12 @@ __all__ = [
     "check",
     "corrupt",
     "evaluate",
+    "export",
     "load_model",
     "load_run",
     "run",
     "train",
+    "write_report",
 ]
 
 # Loaded on first use, so that `feint --help` does not wait for torch.
@@ -39,7 +42,12 @@ _MODULES = {
     "Inconclusive": "core.errors",
     "InputError": "core.errors",
     "Evaluation": "runs.evaluation",
+    "write_report": "runs.reports",
 }
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def __getattr__(name: str) -> Any:

@@ -1,48 +1,77 @@
-"""The Python interface."""
+"""The Python interface. A keyword that is left at None takes the default of the option of its name."""
 
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from feint import corruptions, tasks, training
-from feint.classification.attacks import ATTACKS
-from feint.classification.attacks.batch import ImageBatch
-from feint.classification.data.sources import UNLABELLED, checked_labels
 from feint.core.attacks.transform import Scene
-from feint.core.attacks.verdict import too_many, unknown_summary
-from feint.core.engine import Engine
-from feint.core.engine.devices import choose_device, device_of, frozen_eval, in_eval_mode
+from feint.core.engine.devices import in_eval_mode
 from feint.core.ensembles import ensemble
-from feint.core.errors import Inconclusive, InputError
-from feint.core.io.images import checked_pixels, on_grid
+from feint.core.errors import InputError
+from feint.core.io.images import checked_pixels, require_batch
 from feint.core.parts import Choice, Part, Settings, split_choice
 from feint.core.randomness import Dice, seeded
 from feint.core.specs import DataSpec, ModelSpec
-from feint.core.summary import BLACK_BOX, REPORT_FILE
-from feint.core.threats import LEVELS
+from feint.core.summary import REPORT_FILE
 from feint.core.training import Recipe
 from feint.report import write_report
 from feint.runs.check import Check, check_study
+from feint.runs.direct import attacked
 from feint.runs.evaluation import Evaluation
 from feint.runs.folder import open_run
+from feint.runs.progress import wanted
 from feint.runs.runner import run_studies
 from feint.runs.study import Study, parse_study, read_study
+from feint.training.exporting import export_model
 
-WORTH_A_COPY = 16  # gradients; fewer do not repay building and checking a fast copy
+P = ParamSpec("P")
+R = TypeVar("R")
+File = Path | str
+Budget = float | str
+"""A number, or a fraction such as ``"4/255"``."""
+Size = int | tuple[int, int] | str
+Normalize = Literal["imagenet", False] | str | tuple[Sequence[float], Sequence[float]]
+Classes = File | Sequence[str]
+TaskName = Literal["classification", "detection", "segmentation", "tracking", "flow"]
+Transformation = Choice | nn.Module | Callable[..., Tensor]
 
 
-def load_model(model: Any, *, task: str | None = None, **options: Any) -> nn.Module:
+def _given(arguments: Mapping[str, Any], *but: str) -> dict[str, Any]:
+    """A function's keywords that are set, with those that it collects for the attack."""
+    named = {**arguments, **arguments.get("attack_options", {})}
+    return {
+        key: value
+        for key, value in named.items()
+        if value is not None and key not in (*but, "attack_options")
+    }
+
+
+def _take(options: dict[str, Any], settings: type[Settings]) -> dict[str, Any]:
+    """Remove and return the options that belong to `settings`."""
+    return {key: options.pop(key) for key in list(options) if key in settings.model_fields}
+
+
+def load_model(
+    model: Any,
+    *,
+    task: TaskName | None = None,
+    weights: File | None = None,
+    size: Size | None = None,
+    classes: Classes | None = None,
+    normalize: Normalize | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> nn.Module:
     """A MODEL string as a module that takes [0, 1] images, in eval mode.
 
-    `options` are ``weights``, ``size``, ``classes``, ``normalize``, and ``options`` for the model's own.
-    A model from a training folder remembers its training images, and `evaluate` leaves them out.
+    `options` are the model's own. A model from a training folder remembers its training images, and
+    `evaluate` leaves them out.
     """
-    spec = training.trained_spec(ModelSpec.parse(options | {"model": model}))
+    spec = training.trained_spec(ModelSpec.parse(_given(locals(), "task")))
     with seeded("loading"):
         loaded = tasks.load(spec, task=task)[1]
     training.remember_seen(loaded, spec)
@@ -51,89 +80,85 @@ def load_model(model: Any, *, task: str | None = None, **options: Any) -> nn.Mod
 
 def attack(
     model: Any,
-    images: Tensor,
-    labels: Tensor | Sequence[int] | None = None,
+    images: Tensor | tuple[Tensor, Tensor],
+    labels: Any = None,
     attack: Choice = "auto",
     *,
-    eps: float | str | None = None,
+    eps: Budget | None = None,
     norm: str | None = None,
-    mask: Tensor | None = None,
-    **options: Any,
+    mask: Tensor | File | None = None,
+    task: TaskName | None = None,
+    weights: File | None = None,
+    size: Size | None = None,
+    classes: Classes | None = None,
+    normalize: Normalize | None = None,
+    options: Mapping[str, Any] | None = None,
+    seed: int | None = None,
+    quantize: bool | None = None,
+    precision: Literal["auto", "fp32", "bf16"] | None = None,
+    batch_size: int | None = None,
+    device: str | None = None,
+    progress: bool | None = None,
+    **attack_options: Any,
 ) -> Tensor:
-    """Attack a batch of (B, C, H, W) `images` in [0, 1] on a classifier; returns the like of `images`.
+    """Attack `images` in [0, 1], and return their like. Without `labels`, the model's own answers stand in.
 
-    Without `labels`, the model's own answers stand in. `mask` is true where a value may change.
-    `options` are the attack's own (``steps``; ``target``, also as a tensor), the model's (``normalize``,
-    ``weights``) and ``seed``, ``quantize``, ``precision``, ``batch_size`` and ``device``.
-    Raises `Inconclusive` when over 1% of the images are unknown: no usable gradient, or NaN.
+    A classifier takes (B, C, H, W) images with their classes, a segmenter with (B, H, W) masks, and a
+    detector with a dict of ``boxes`` and ``labels`` for each. A tracker takes (T, 3, H, W) frames with the
+    first box. A flow model takes (first, second) or (B, 2, 3, H, W), and gives the latter. A list of models
+    is attacked as one. `attack_options` are the attack's own, such as ``steps`` or ``target``.
+    Raises `Inconclusive` when over 1% of the examples are unknown: no usable gradient, or NaN.
     """
-    _require_batch(images)
-    targets = options.pop("target") if isinstance(options.get("target"), Tensor | list) else None
-    spec = _take(options, ModelSpec) | {"model": model}
-    shared = {
-        key: options.pop(key)
-        for key in ("seed", "quantize", "precision", "batch_size", "device")
-        if key in options
+    rest = _given(locals(), "model", "images", "labels", "attack", "eps", "task", "progress")
+    targets = rest.pop("target") if isinstance(rest.get("target"), Tensor | list) else None
+    spec = _take(rest, ModelSpec)
+    search = {
+        key: rest.pop(key)
+        for key in ("norm", "mask", "seed", "quantize", "precision", "batch_size", "device")
+        if key in rest
     }
     study = Study.parse(
-        {"models": "tensors", "data": "tensors", "eps": [] if eps is None else [eps], "norm": norm} | shared
+        {"models": "tensors", "data": "tensors", "eps": [] if eps is None else [eps]} | search
     )
-    chosen = ATTACKS.create(attack, **options)
-    coarse = images.dtype == torch.uint8
-    task = tasks.get_task("classification")
-    (threat,) = task.threats(chosen, study.norm, study.eps, study.quantize or coarse)
-
     with seeded(study.seed), torch.inference_mode(False), torch.no_grad():
-        specs = [
-            ModelSpec.parse(spec | {"model": each})
+        members = [
+            tasks.load(
+                training.trained_spec(ModelSpec.parse(spec | {"model": each})),
+                task=task or _task_of(images, labels),
+            )
             for each in (model if isinstance(model, list) else [model])
         ]
-        members = [tasks.load(training.trained_spec(each), task="classification")[1] for each in specs]
-        classifier = ensemble(members, task.merged) if members[1:] else members[0]
-        home = device_of(classifier)
-        device = choose_device(study.device or str(images.device if home.type == "cpu" else home))
-        clean = checked_pixels(images).to(device, copy=True)
-        if threat.quantize:
-            clean = on_grid(clean)
-        threat = replace(threat, mask=_full_mask(mask, clean))
-        truth = (
-            torch.full((len(clean),), UNLABELLED) if labels is None else checked_labels(labels, len(clean))
-        )
-        few = chosen.gradient_steps is not None and chosen.gradient_steps * len(clean) < WORTH_A_COPY
-        with frozen_eval(classifier, device) as frozen:
-            batch = ImageBatch(
-                Engine(
-                    frozen, "fp32" if few and study.precision == "auto" else study.precision, study.batch_size
-                ),
-                clean,
-                truth.to(device, copy=True),
-                Dice.of(study.seed, range(len(clean)), device),
-                study.seed,
-                clean_pass=labels is None or chosen.finds_distance or chosen.access in BLACK_BOX,
-            )
-            result = batch.attack(
-                chosen, threat, None if targets is None else checked_labels(targets, len(clean)).to(device)
-            )
-    if unknown := unknown_summary(result.unknown, len(clean), task.unit):
-        if too_many(sum(map(bool, result.unknown)), len(clean)):
-            raise Inconclusive(unknown)
-        warnings.warn(f"{unknown}; do not count them as robust", stacklevel=2)
-    if result.log.access in BLACK_BOX and chosen.access not in BLACK_BOX:
-        warnings.warn(" ".join(result.log.notes), stacklevel=2)
-    if coarse:
-        return (result.images * LEVELS).round().to(images)
-    attacked, exact = result.images.to(images), result.images.to(images.device)
-    # A 16-bit type can round a change up, past its budget; such values go one notch back.
-    over = (attacked.float() - images.float()).abs() > (exact - images.float()).abs()
-    return torch.where(over & (images.element_size() < 4), attacked.nextafter(images.detach()), attacked)
+        found, models = members[0][0], [each for _, each in members]
+        if models[1:] and (found.has_state or any(each is not found for each, _ in members)):
+            raise InputError("models that are attacked as one must be of one task, and not trackers")
+        whole = ensemble(models, found.merged) if models[1:] else models[0]
+        chosen = found.attacks.create(attack, **rest).beside(Path())
+        return attacked(found, whole, chosen, study, images, labels, targets, wanted(progress))
 
 
-def corrupt(images: Tensor, name: Any, *, severity: int | None = None, seed: int = 0) -> Tensor:
+def _task_of(images: object, labels: object) -> str | None:
+    """Where the arguments' shapes say what a plain module is."""
+    if (
+        isinstance(images, tuple | list)
+        and len(images) == 2
+        and all(getattr(each, "ndim", 0) == 4 for each in images)
+    ):
+        return "flow"
+    return (
+        "flow"
+        if getattr(images, "shape", ())[1:-3] == (2,)
+        else "segmentation"
+        if getattr(labels, "ndim", 0) == 3
+        else None
+    )
+
+
+def corrupt(images: Tensor, name: Transformation, *, severity: int | None = None, seed: int = 0) -> Tensor:
     """(B, C, H, W) `images` under a corruption such as ``fog``; returns their like, on the 8-bit grid.
 
     `severity` runs from 1 to 5, and is 3 unless given. An image's draws follow from `seed` and its row.
     """
-    _require_batch(images)
+    require_batch(images)
     parts = corruptions.chosen(name)
     if len({part.name for part in parts}) > 1:
         raise InputError("corrupt takes one corruption at a time")
@@ -147,60 +172,94 @@ def corrupt(images: Tensor, name: Any, *, severity: int | None = None, seed: int
         return part.apply(pixels, Scene(Dice.of(seed, range(len(images)), images.device))).to(images)
 
 
-def _require_batch(images: object) -> None:
-    if not isinstance(images, Tensor) or images.ndim != 4 or not len(images):
-        raise InputError(
-            "images must be a tensor shaped (batch, channels, height, width) with at least one image"
-        )
-
-
-def _full_mask(mask: Tensor | None, images: Tensor) -> Tensor | None:
-    if mask is None:
-        return None
-    try:
-        return mask.to(images.device).bool().expand_as(images)
-    except RuntimeError as error:
-        raise InputError(
-            f"a mask shaped {tuple(mask.shape)} does not fit images shaped {tuple(images.shape)}"
-        ) from error
-
-
 def evaluate(
     model: Any,
     data: Any,
-    attack: Choice | list[Choice] | None = None,
+    attack: Choice | Sequence[Choice] | None = None,
     *,
-    out: Path | str | None = None,
-    progress: bool = False,
-    command: str = "",
-    **options: Any,
+    eps: Budget | Sequence[Budget] | None = None,
+    norm: str | None = None,
+    mask: Tensor | File | None = None,
+    defence: Transformation | Sequence[Transformation] | None = None,
+    corruption: Transformation | Sequence[Transformation] | None = None,
+    certify: Choice | None = None,
+    name: str | None = None,
+    task: TaskName | None = None,
+    weights: File | None = None,
+    size: Size | None = None,
+    classes: Classes | None = None,
+    normalize: Normalize | None = None,
+    options: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    labels: File | None = None,
+    label_column: str | None = None,
+    label_order: str | None = None,
+    box: Sequence[float] | str | None = None,
+    limit: int | None = None,
+    seed: int | None = None,
+    quantize: bool | None = None,
+    save_images: bool | None = None,
+    save_tensors: bool | None = None,
+    save_video: bool | None = None,
+    fail_under: float | None = None,
+    fail_over: float | None = None,
+    require: str | Sequence[str] | None = None,
+    device: str | None = None,
+    precision: Literal["auto", "fp32", "bf16"] | None = None,
+    batch_size: int | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    out: File | None = None,
+    progress: bool | None = None,
+    command: str | None = None,
+    **attack_options: Any,
 ) -> Evaluation:
     """Evaluate one model on one data set; with `out`, keep a run folder there, which the same call resumes.
 
     `model` is a module or a MODEL string. `data` is a path, a Dataset, a DataLoader or (images, labels).
-    `options` are those of ``feint eval`` (``eps``, ``norm``, ``defence``, ``limit``, ``normalize``, ...);
-    any other goes to the attacks. `command` is what the report gives as the way to reproduce it.
+    The keywords are the options of ``feint eval``, with `options` for ``--model-option``; any other goes to
+    the attacks. `progress` is shown by default in a terminal or a notebook. `command` is what the report
+    gives as the way to reproduce it.
     """
-    return _evaluated([_study_of(model, data, attack, options)], out, command, progress)
+    study = _study_of(
+        model, data, attack, _given(locals(), "model", "data", "attack", "out", "progress", "command")
+    )
+    return _evaluated([study], out, command, progress)
 
 
-def check(model: Any, data: Any, attack: Choice | list[Choice] | None = None, **options: Any) -> Check:
+def _with_keywords_of(other: Callable[P, object]) -> Callable[[Callable[..., R]], Callable[P, R]]:
+    def describe(function: Callable[..., R]) -> Callable[P, R]:
+        kept = [
+            p
+            for p in inspect.signature(other).parameters.values()
+            if p.name not in ("out", "progress", "command")
+        ]
+        vars(function)["__signature__"] = inspect.signature(function).replace(parameters=kept)
+        return function
+
+    return describe
+
+
+@_with_keywords_of(evaluate)
+def check(model: Any, data: Any, attack: Any = None, **keywords: Any) -> Check:
     """What `evaluate` would make of the same arguments, and how long it would take. It takes seconds."""
     with torch.inference_mode(False):
-        return check_study(_study_of(model, data, attack, options))
+        return check_study(_study_of(model, data, attack, _given(keywords)))
 
 
-def _study_of(model: Any, data: Any, attack: Choice | list[Choice] | None, options: dict[str, Any]) -> Study:
-    options = {key: value for key, value in options.items() if value is not None}
+def _study_of(
+    model: Any, data: Any, attack: Choice | Sequence[Choice] | None, options: dict[str, Any]
+) -> Study:
     models, sets = _take(options, ModelSpec) | {"model": model}, _take(options, DataSpec) | {"path": data}
     settings = _take(options, Study) | {
         key: options.pop(key) for key in ("defence", "defense", "corruption") if key in options
     }
-    attacks = [
-        _with_options(each, options)
-        for each in (attack if isinstance(attack, list | tuple) else [attack or "auto"])
-    ]
-    chosen = {} if attack is None and not options else {"attack": attacks}
+    several: Any = attack if isinstance(attack, list | tuple) else [attack or "auto"]
+    chosen = (
+        {}
+        if attack is None and not options
+        else {"attack": [_with_options(each, options) for each in several]}
+    )
     return parse_study({"models": [models], "data": [sets]} | chosen | settings)
 
 
@@ -213,14 +272,34 @@ def _with_options(choice: Choice, options: dict[str, Any]) -> Choice:
 
 
 def run(
-    study: Path | str | Mapping[str, Any] | Sequence[Mapping[str, Any]],
-    out: Path | str | None = None,
+    study: File | Mapping[str, Any] | Sequence[Mapping[str, Any]],
+    out: File | None = None,
     *,
-    progress: bool = False,
-    command: str = "",
-    **overrides: Any,
+    name: str | None = None,
+    limit: int | None = None,
+    seed: int | None = None,
+    quantize: bool | None = None,
+    save_images: bool | None = None,
+    save_tensors: bool | None = None,
+    save_video: bool | None = None,
+    fail_under: float | None = None,
+    fail_over: float | None = None,
+    require: str | Sequence[str] | None = None,
+    device: str | None = None,
+    precision: Literal["auto", "fp32", "bf16"] | None = None,
+    batch_size: int | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    progress: bool | None = None,
+    command: str | None = None,
+    **other_keys: Any,
 ) -> Evaluation:
-    """Run a study file, a study given as a dict, or several of those dicts into one folder and report."""
+    """Run a study file, a study given as a dict, or several of those dicts into one folder and report.
+
+    The keywords, and any other keys of a study, take the place of its own. `name` is its title.
+    """
+    overrides = _given(locals(), "study", "out", "name", "progress", "command", "other_keys") | other_keys
+    overrides |= {"title": name} if name else {}
     if isinstance(study, str | Path):
         studies = [read_study(Path(study), **overrides)]
     else:
@@ -231,14 +310,16 @@ def run(
     return _evaluated(studies, out, command, progress)
 
 
-def _evaluated(studies: list[Study], out: Path | str | None, command: str, progress: bool) -> Evaluation:
+def _evaluated(
+    studies: list[Study], out: File | None, command: str | None, progress: bool | None
+) -> Evaluation:
     folder = None if out is None else Path(out)
     with torch.inference_mode(False):
-        summary = run_studies(studies, folder, command=command, progress=progress)
+        summary = run_studies(studies, folder, command=command or "", progress=wanted(progress))
     return Evaluation(summary, folder)
 
 
-def load_run(folder: Path | str) -> Evaluation:
+def load_run(folder: File) -> Evaluation:
     """A stored run, finished or not. Its figures come from its records; no model or data is loaded."""
     return Evaluation(open_run(Path(folder))[0], Path(folder))
 
@@ -246,29 +327,85 @@ def load_run(folder: Path | str) -> Evaluation:
 def train(
     model: Any,
     data: Any,
-    attack: Choice | list[Choice] | None = None,
+    attack: Choice | Sequence[Choice] | None = None,
     *,
-    out: Path | str,
-    task: str | None = None,
-    progress: bool = False,
-    **options: Any,
+    out: File,
+    eps: Budget | None = None,
+    norm: str | None = None,
+    clean_share: float | None = None,
+    staged: bool | None = None,
+    ramp: float | None = None,
+    loss: Literal["madry", "trades", "ibp", "mtl-ibp"] | None = None,
+    bound_weight: float | None = None,
+    noise: float | None = None,
+    beta: float | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    optimizer: Literal["adamw", "sgd"] | None = None,
+    lr: float | None = None,
+    schedule: Literal["cosine", "constant"] | None = None,
+    momentum: float | None = None,
+    weight_decay: float | None = None,
+    clip: float | None = None,
+    dropout: float | None = None,
+    average: float | None = None,
+    augment: Literal["none", "crop", "crop-flip"] | None = None,
+    holdout: float | None = None,
+    limit: int | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    precision: Literal["auto", "fp32", "bf16"] | None = None,
+    name: str | None = None,
+    task: TaskName | None = None,
+    weights: File | None = None,
+    size: Size | None = None,
+    classes: Classes | None = None,
+    normalize: Normalize | None = None,
+    options: Mapping[str, Any] | None = None,
+    split: str | None = None,
+    labels: File | None = None,
+    label_column: str | None = None,
+    label_order: str | None = None,
+    box: Sequence[float] | str | None = None,
+    progress: bool | None = None,
+    **other_keys: Any,
 ) -> Path:
     """Train a copy of `model` against `attack`, and return the folder `out`, which the same call resumes.
 
-    `options` are those of ``feint train``. The folder serves as a MODEL or as ``weights``.
+    The keywords are the options of ``feint train``; a recipe's ``attacks`` may stand for `attack`. The folder
+    serves as a MODEL or as ``weights``.
     """
-    models, sets = _take(options, ModelSpec) | {"model": model}, _take(options, DataSpec) | {"path": data}
+    rest = _given(locals(), "model", "data", "attack", "out", "task", "progress", "other_keys") | other_keys
+    models, sets = _take(rest, ModelSpec) | {"model": model}, _take(rest, DataSpec) | {"path": data}
     study = Study.parse({"models": [models], "data": [sets]})
-    recipe = Recipe.parse(options | ({} if attack is None else {"attacks": attack}))
-    folder = Path(out)
+    recipe, folder = Recipe.parse(rest | ({} if attack is None else {"attacks": attack})), Path(out)
     leads = training.train(
-        ModelSpec.parse(models), study.data_spec(study.data[0]), recipe, folder, task=task, progress=progress
+        ModelSpec.parse(models),
+        study.data_spec(study.data[0]),
+        recipe,
+        folder,
+        task=task,
+        progress=wanted(progress),
     )
     if leads:  # under DDP only the first process writes
         write_report([folder], folder / REPORT_FILE)
     return folder
 
 
-def _take(options: dict[str, Any], settings: type[Settings]) -> dict[str, Any]:
-    """Remove and return the options that belong to `settings`."""
-    return {key: options.pop(key) for key in list(options) if key in settings.model_fields}
+def export(
+    model: Any,
+    out: File,
+    *,
+    task: TaskName | None = None,
+    weights: File | None = None,
+    size: Size | None = None,
+    classes: Classes | None = None,
+    normalize: Normalize | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Path:
+    """Write a model, such as a training folder's, with its normalisation inside.
+
+    The suffix of `out` chooses ONNX, a ``.pt2`` program, or a state dict (``.safetensors``, ``.pt``).
+    """
+    export_model(ModelSpec.parse(_given(locals(), "out", "task")), Path(out), task)
+    return Path(out)

@@ -4,13 +4,13 @@ from contextlib import closing
 from functools import cache
 
 import pytest
-import torch
 from safetensors.torch import save_file
 
 import feint
 from feint import tasks
 from feint.classification import task as classification
 from feint.classification.attacks import autoattack
+from feint.core.attacks.trained import Pattern
 from feint.flow.models import raft_loop
 from feint.tracking import evaluation as tracking
 from tests import toys
@@ -28,7 +28,7 @@ def patterns(folder):
     """Random ones, no brighter than the toys' data. What training makes is tested in tests/threats."""
     values = {"patch": 0.2 * toys.images(1)[0], "universal": toys.images(1)[0] / 2}
     for name, each in values.items():
-        save_file({f"{name}.values": each, f"{name}.eps": torch.tensor(0.1)}, folder / f"{name}.safetensors")
+        save_file(Pattern(each, 0.1).state_dict(prefix=f"{name}."), folder / f"{name}.safetensors")
     return {name: {"weights": folder / f"{name}.safetensors"} for name in values}
 
 

@@ -15,6 +15,7 @@ from feint.certify.tracing import Unsupported
 from feint.certify.verifier import Verifier
 from feint.classification.attacks.base import ClassificationProblem
 from feint.classification.smoothed import GaussianNoise, draws_of
+from feint.core.advice import sound
 from feint.core.attacks.search import SearchResult
 from feint.core.engine.admission import FLAT_EXAMPLES
 from feint.core.errors import InputError
@@ -111,7 +112,7 @@ class Auto(Ibp):
         try:
             hidden, margins = verifier.linear(rest.clean, rest.labels, rest.threat)
         except TooLarge as error:
-            proofs.notes.append(f"Only intervals were tried: {error}.")
+            proofs.notes.append(sound(f"Only intervals were tried, so fewer images are proved: {error}."))
             return proofs
         least = verifier.least_margins(rest.clean).tolist()
         for at, (row, detail) in enumerate(zip(rows, _bounded(rest, margins, "crown").details, strict=True)):

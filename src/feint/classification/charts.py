@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from feint.core.figures import Figure, Gallery, Lines, Series
+from feint.core.figures import WEAKEST, Figure, Gallery, Lines, Series
 from feint.core.keys import norm_style
 from feint.core.task import Finished
 
@@ -27,9 +27,9 @@ def figures(finished: Sequence[Finished]) -> list[Figure]:
         )
     for each in finished:
         if each.strips:
-            drawn.append(
-                Gallery(title=f"{each.result.attack} at {each.result.budget}", strips=each.strips[:4])
-            )
+            title = f"The weakest examples under {each.result.attack} at {each.result.budget}"
+            caption = "Right when clean. Broken ones come first, by their clean margin or distance."
+            drawn.append(Gallery(title=title, caption=caption, strips=each.strips[:WEAKEST]))
     return drawn
 
 

@@ -1,8 +1,10 @@
 """A shard of images under attack, as records."""
 
+import math
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from feint.classification.attacks import ClassifierAttack
 from feint.classification.attacks.batch import Attacked, ImageBatch
+from feint.classification.attacks.label_only import gives_labels
 from feint.classification.certifiers import ClassifierCertifier
 from feint.classification.data.examples import Examples
 from feint.core.attacks.transform import Transform
@@ -21,8 +24,17 @@ from feint.core.summary import least_access
 from feint.core.task import Outcome, Record, Shard, ShardEvaluation
 from feint.core.threats import Threat
 
-STRIPS = 4
-_CLEAN_FIELDS = ("example", "classes", "label", "clean_answer", "clean")
+_NAMED = ("label", "clean_answer", "answer", "target")
+_CLEAN_FIELDS = (
+    "example",
+    "classes",
+    "label",
+    "label_name",
+    "clean_answer",
+    "clean_answer_name",
+    "clean",
+    "clean_margin",
+)
 
 
 @dataclass
@@ -130,6 +142,10 @@ class ImageEvaluation(ShardEvaluation):
                     self._saved[key] = robust, image
                 self.data.save(self.shard.positions[row], self._saved[key][1], label, folder)
 
+    def inputs(self, outcome: Outcome) -> Iterator[tuple[str, Tensor]]:
+        for group in outcome.inputs.groups:
+            yield from zip((self.ids[row] for row in group.rows), group.attacked.images, strict=True)
+
     def _outcome(self, groups: list[_SizeGroup], attacked: bool) -> Outcome:
         records = {
             row: record
@@ -138,13 +154,26 @@ class ImageEvaluation(ShardEvaluation):
         }
         logs = [group.attacked.log for group in groups if attacked]
         notes, access = [note for log in logs for note in log.notes], least_access(log.access for log in logs)
-        strips = self._strips(groups[0], records) if attacked and self.shard.illustrate else []
-        return Outcome([records[row] for row in range(len(records))], None, notes, strips, access=access)
+        outcome = Outcome([records[row] for row in range(len(records))], None, notes, access=access)
+        outcome.drawable = [
+            (
+                _rank(records[row]) if group.attacked.adversarial else 0,
+                partial(self._strip, group, index, records[row]),
+            )
+            for group in groups
+            for index, row in enumerate(group.rows)
+            if attacked and records[row]["clean"] > 0.5 and "unknown" not in records[row]
+        ]
+        return outcome
 
     def _records(self, group: _SizeGroup, attacked: bool) -> list[Record]:
         batch, result = group.batch, group.attacked
         clean = _share(batch.answers, batch.labels)
         columns = {"label": batch.labels, "clean_answer": batch.answers.mode().values, "clean": clean}
+        # A label alone has no margin, and a query budget has none to spare.
+        has_margins = self.shard.stored and not gives_labels(batch.known["scores"])
+        if has_margins:
+            columns["clean_margin"] = batch.margins()
         if attacked:
             change = result.images - batch.clean
             # Leaving the image alone is always open to the attacker.
@@ -156,6 +185,9 @@ class ImageEvaluation(ShardEvaluation):
                 "l2": l2_norm(change),
                 "linf": max_abs(change),
             }
+            if has_margins and not result.counts_queries:
+                with self.shard.aside():
+                    columns["margin"] = batch.margins(result.images)
             if result.targets is not None:
                 columns |= {
                     "target": result.targets,
@@ -179,29 +211,30 @@ class ImageEvaluation(ShardEvaluation):
                 record["queries"] = 1 + result.log.queries[seed]
             if record.get("distance") == -1:
                 record["distance"] = None
+            record |= {
+                key: None for key in ("margin", "clean_margin") if not math.isfinite(record.get(key, 0))
+            }
+            record |= {f"{key}_name": self.data.class_name(record[key]) for key in _NAMED if key in record}
         return records
 
-    def _strips(self, group: _SizeGroup, records: dict[int, Record]) -> list[Strip]:
-        right = [(index, records[row]) for index, row in enumerate(group.rows) if records[row]["clean"] > 0.5]
-        fooled = [
-            item for item in right if item[1]["state"] == "broken" and group.attacked.adversarial
-        ] or right
-        strips = []
-        for index, record in fooled[:: max(len(fooled) // STRIPS, 1)][:STRIPS]:
-            clean, image = group.batch.clean[index], group.attacked.images[index]
-            change, factor = magnified(image - clean)
-            shown = [
-                (clean, f"clean: {self.data.class_name(record['clean_answer'])}"),
-                (change, f"change \N{MULTIPLICATION SIGN} {factor:.0f}"),
-                (image, f"attacked: {self.data.class_name(record['answer'])}"),
-            ]
-            strips.append(
-                Strip(
-                    title=record["example"],
-                    pictures=[Picture(image=thumbnail(p), caption=c) for p, c in shown],
-                )
-            )
-        return strips
+    def _strip(self, group: _SizeGroup, index: int, record: Record) -> Strip:
+        clean, image = group.batch.clean[index], group.attacked.images[index]
+        change, factor = magnified(image - clean)
+        shown = [
+            (clean, f"clean: {record['clean_answer_name']}"),
+            (change, f"change \N{MULTIPLICATION SIGN} {factor:.0f}"),
+            (image, f"attacked: {record['answer_name']}"),
+        ]
+        return Strip(
+            title=record["example"], pictures=[Picture(image=thumbnail(p), caption=c) for p, c in shown]
+        )
+
+
+def _rank(record: Record) -> float:
+    """Broken images first, by their distance or clean margin; then the others, by the margin left."""
+    if record["state"] == "broken":
+        return -1 / (1 + (record.get("distance") or record.get("clean_margin") or 0))
+    return max(record.get("margin") or 0, 0)
 
 
 def _share(answers: Tensor, classes: Tensor) -> Tensor:

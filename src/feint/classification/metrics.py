@@ -5,13 +5,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from feint.core.advice import doubtful
+from feint.core.grouping import grouped
 from feint.core.stats import Estimate, bootstrap, rate
-from feint.core.summary import Metric
+from feint.core.summary import ClassResult, Metric
 from feint.core.task import Record
 
 METRICS = {
     "robust_accuracy": Metric(
-        label="Robust accuracy", better="higher", unit="percent", clean="clean_accuracy"
+        label="Robust accuracy",
+        better="higher",
+        unit="percent",
+        clean="clean_accuracy",
+        spoken="accuracy",
+        without_truth="Share of answers unchanged",
     ),
     "clean_accuracy": Metric(label="Clean accuracy", better="higher", unit="percent"),
     "certified_accuracy": Metric(
@@ -62,12 +69,34 @@ def summarise(records: Sequence[Record]) -> dict[str, Estimate]:
     return metrics
 
 
+def class_of(record: Record, key: str = "label") -> str:
+    """Format 1's records have no names."""
+    return record.get(f"{key}_name", str(record[key]))
+
+
+def by_class(records: Sequence[Record], attacked: bool) -> list[ClassResult]:
+    found = []
+    for own in grouped(records, lambda record: record["label"]).values():
+        name = class_of(own[-1])
+        clean, robust = (rate(sum(r.get(key, 0) for r in own), len(own)) for key in ("clean", "robust"))
+        turned = (
+            r
+            for r in own
+            if attacked and r["clean"] > 0.5 and r["answer"] != r["label"] and "unknown" not in r
+        )
+        becomes = dict(Counter(class_of(record, "answer") for record in turned).most_common(3))
+        found.append(
+            ClassResult(
+                name=name, n=len(own), clean=clean, attacked=robust if attacked else None, becomes=becomes
+            )
+        )
+    return found
+
+
 def caveats(records: Sequence[Record]) -> list[str]:
     warnings = []
     clean, chance = rate(sum(record["clean"] for record in records), len(records)), 1 / records[0]["classes"]
     if clean.value <= chance + min(0.1, max(chance / 2, 0.03)):
-        warnings.append(
-            f"Clean accuracy is {clean.value:.1%}, near chance ({chance:.1%}): labels or preprocessing "
-            "(--normalize, --classes, --size) are probably wrong."
-        )
+        fact = f"Clean accuracy is {clean.value:.1%}, near chance ({chance:.1%})."
+        warnings.append(doubtful(fact, "check the labels, --normalize, --classes and --size"))
     return warnings

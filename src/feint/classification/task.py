@@ -30,6 +30,7 @@ from feint.core.grouping import grouped
 from feint.core.randomness import Dice, seeded
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
+from feint.core.summary import ClassResult
 from feint.core.task import Defence, Finished, Record, Shard, Task
 from feint.core.threats import Threat
 
@@ -150,6 +151,15 @@ class Classification(Task):
 
     def score(self, record: Record) -> float | None:
         return record.get("robust", record["clean"])
+
+    def classes_of(self, record: Record) -> list[str]:
+        return [metrics.class_of(record)]
+
+    def truth_of(self, record: Record) -> int:
+        return record["label"]
+
+    def by_class(self, records: Sequence[Record], *, attacked: bool) -> list[ClassResult]:
+        return metrics.by_class(records, attacked)
 
     def caveats(self, records: Sequence[Record]) -> list[str]:
         return metrics.caveats(records)

@@ -12,7 +12,6 @@ import click
 import feint
 from feint.cli.statuses import exit_statuses
 from feint.core.errors import InputError
-from feint.core.text import printable
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -71,9 +70,8 @@ _out = click.option(
     metavar="DIR",
     help="The run folder; the same command resumes it. Default: a new one in runs/.",
 )
-_subject = _options(
+_model = _options(
     click.argument("model"),
-    click.argument("data"),
     click.option("--weights", metavar="PATH", help="A checkpoint, or a training run's folder."),
     click.option("--size", metavar="N|HxW", help="The model's input size."),
     click.option("--classes", metavar="FILE", help="Class names in the order of the model's outputs."),
@@ -83,12 +81,17 @@ _subject = _options(
     click.option(
         "--model-option", "options", multiple=True, metavar="KEY=VALUE", help="A setting of the model's own."
     ),
+    click.option("--task", metavar="NAME", help="Such as segmentation or flow, where it does not follow."),
+)
+_subject = _options(
+    _model,
+    click.argument("data"),
+    click.option("--name", metavar="TEXT", help="What tables and comparisons call the model."),
     click.option("--split", metavar="NAME", help="The part of the data set to use."),
     click.option("--labels", metavar="PATH", help="A file of labels or boxes, or a folder of masks."),
     click.option("--label-column", metavar="NAME", help="The column or entry that holds the class."),
     click.option("--label-order", metavar="ORDER", help="names, index, from-1, background or sorted."),
     click.option("--box", metavar="X,Y,W,H", help="The target in a video's first frame."),
-    click.option("--task", metavar="NAME", help="Such as segmentation or flow, where it does not follow."),
 )
 _threat = _options(
     click.option(
@@ -130,6 +133,12 @@ _execution = _options(
     click.option("--quantize", is_flag=True, help="Keep attacked images on the 8-bit grid."),
     click.option(
         "--save-images", is_flag=True, help="Save them losslessly under images/; implies --quantize."
+    ),
+    click.option(
+        "--save-tensors", is_flag=True, help="Save the very inputs that were judged under tensors/."
+    ),
+    click.option(
+        "--save-video", is_flag=True, help="Save attacked videos under videos/; implies --quantize."
     ),
     click.option("--fail-under", metavar="X", help="Exit with 1 if the worst headline is below X."),
     click.option("--fail-over", metavar="X", help="Exit with 1 if the worst headline is above X."),
@@ -218,6 +227,7 @@ def check(**options: Any) -> None:
 
 @main.command()
 @click.argument("study", type=click.Path(exists=True, dir_okay=False))
+@click.option("--name", metavar="TEXT", help="The run's title.")
 @_out
 @_execution
 def run(study: str, out: Path | None, **options: Any) -> None:
@@ -235,36 +245,37 @@ def train(out: Path | None, **options: Any) -> None:
 
 
 @main.command()
+@_model
+@click.option(
+    "--out", type=Path, required=True, metavar="FILE", help="Ends in .onnx, .pt2, .safetensors or .pt."
+)
+def export(**options: Any) -> None:
+    """Write a model, such as a training run's, with its normalisation inside."""
+    click.echo(f"Model: {feint.export(**_given(options))}")
+
+
+@main.command()
 @click.argument("runs", nargs=-1, required=True, type=Path)
 @click.option(
-    "--out", type=Path, metavar="FILE", help="Default: the run's report.html; for several, comparison.html."
+    "--out",
+    type=Path,
+    metavar="FILE",
+    help="A page (.html), tables (.md, .tex) or charts with their data (.svg, .pdf). "
+    "Default: the run's report.html; for several, comparison.html.",
 )
 def report(runs: tuple[Path, ...], out: Path | None) -> None:
-    """Rebuild a run's report, or compare runs."""
-    from feint.report import write_report
+    """Rebuild a run's report, or compare runs: the later ones against the first."""
+    from feint.runs.reports import default_report
 
-    restore, out = (
-        out is None and len(runs) == 1,
-        out or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html")),
-    )
-    if out.exists() and out.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"{out} exists and is not a web page; give --out a name that ends in .html")
-
-    def rebuild(folder: Path) -> Any:
-        from feint.runs.folder import open_run  # it loads the tasks' metrics, and with them torch
-
-        return open_run(folder, restore=restore)
-
-    for alarm in write_report(runs, out, rebuild):
-        click.echo(printable(alarm))
-    click.echo(f"Report: {out}")
+    click.echo(feint.write_report(runs, out))
+    click.echo(f"Report: {out or default_report(runs)}")
 
 
 @main.command("list")
 @click.argument("kind", required=False, type=click.Choice(_KINDS, case_sensitive=False))
-def list_parts(kind: str | None) -> None:
-    """Show names, options and defaults."""
-    from feint.cli.printing import print_parts
+@click.argument("name", required=False)
+def list_parts(kind: str | None, name: str | None) -> None:
+    """Show what there is, and for which tasks and norms. With a NAME, explain its options."""
+    from feint.cli.printing import listing
 
-    for each in [kind] if kind else _KINDS:
-        print_parts(each)
+    click.echo("\n\n".join(table for each in ([kind] if kind else _KINDS) for table in listing(each, name)))

@@ -1,78 +1,105 @@
 """What the commands print."""
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from collections.abc import Iterator
+
+import click
 
 from feint import report, tasks
+from feint.core.attacks.base import Attack
+from feint.core.errors import unknown
+from feint.core.grouping import grouped
 from feint.core.parts import Part
+from feint.core.tables import text_table
 from feint.core.text import printable
 from feint.corruptions import ALEXNET_ERRORS, CORRUPTIONS
+from feint.corruptions.base import Corruption
 from feint.runs.evaluation import Evaluation
 
 
-def _console() -> Console:
-    # Users' names stay text, and a log file gets whole lines.
-    return Console(markup=False, highlight=False, emoji=False, width=None if Console().is_terminal else 200)
-
-
-def _table(header: list[str], rows: list[list[str]], title: str | None = None) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, title=title, title_justify="left", title_style="bold")
-    for name in header:
-        table.add_column(name, overflow="fold")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    return table
-
-
 def print_evaluation(evaluation: Evaluation) -> None:
-    console = _console()
-    console.print(_table(*report.table(evaluation.summary)))
-    for title, header, rows in report.corruption_tables(evaluation.summary):
-        console.print(_table(header, rows, title))
-    lines = [(line, "bold") for line in report.verdict(evaluation.summary)]
+    for table in report.text_tables(evaluation.summary):
+        click.echo(f"\n{table}")
+    lines: list[tuple[str, str | None]] = [
+        ("", None),
+        *((line, None) for line in report.verdict(evaluation.summary)),
+    ]
     lines += [(f"Note: {warning}", "yellow") for warning in evaluation.warnings]
     lines += [(f"Passed: {line}", "green") for line in evaluation.passed]
     lines += [(f"Failed: {reason}", "red") for reason in evaluation.failures]
-    for line, style in [*lines, (f"Report: {evaluation.report}", "")]:
-        console.print(printable(line), style=style, soft_wrap=True)
+    for line, colour in [*lines, (f"Report: {evaluation.report}", None)]:
+        click.secho(printable(line), fg=colour)
 
 
-def _defaults(part: type[Part]) -> str:
-    fields = {name: field.default for name, field in part.model_fields.items() if name not in ("eps", "norm")}
-    shown = {
-        name: f"{value:.4g}" if isinstance(value, float) else str(value).lower()
-        for name, value in fields.items()
-    }
-    return ", ".join(
-        name if part.model_fields[name].is_required() or value == "none" else f"{name}={value}"
-        for name, value in shown.items()
-    )
-
-
-def print_parts(kind: str) -> None:
+def _parts(kind: str) -> list[tuple[str, type[Part]]]:
+    """Each with the name of a task that has it."""
     if kind == "corruptions":
         named = {part.name: part for part in CORRUPTIONS}
-        _console().print(
-            _table(
-                ["Name", "What it is"],
-                [[name, named[name].summary()] for name in ALEXNET_ERRORS],
-                "Corruptions",
-            )
+        return [(task, named[name]) for name in ALEXNET_ERRORS for task in tasks.NAMES]
+    return [
+        (task.name, part)
+        for task in tasks.all_tasks()
+        for part in {"attacks": task.attacks, "proofs": task.certifiers or ()}.get(
+            kind, tasks.defences_of(task)
         )
+    ]
+
+
+def _tasks(names: list[str]) -> str:
+    return "every task" if len(names) == len(tasks.NAMES) else ", ".join(names)
+
+
+def served(own: list[tuple[str, type[Part]]]) -> list[str]:
+    """The tasks of an attack or a defence, each with its norms."""
+
+    def norms(pair: tuple[str, type[Part]]) -> str:
+        return (
+            ", ".join(pair[1].all_norms())
+            if issubclass(pair[1], Attack) and pair[1].name != "none" and not issubclass(pair[1], Corruption)
+            else ""
+        )
+
+    return [
+        ": ".join(filter(None, [_tasks([task for task, _ in alike]), shown]))
+        for shown, alike in grouped(own, norms).items()
+    ]
+
+
+def _options(part: type[Part]) -> Iterator[list[str]]:
+    for name, field in part.model_fields.items():
+        if name not in ("eps", "norm"):
+            default = (
+                f"{field.default:.4g}" if isinstance(field.default, float) else str(field.default).lower()
+            )
+            unset = field.is_required() or field.default is None
+            yield [name, "" if unset else default, " ".join(explained(part, name).split())]
+
+
+def _described(part: type[Part]) -> str:
+    options = ", ".join(f"{name}={default}" if default else name for name, default, _ in _options(part))
+    return f"{part.summary()} Options: {options}." if options else part.summary()
+
+
+def explained(part: type[Part], option: str) -> str:
+    """A subclass that only changes a default keeps the description."""
+    fields = (getattr(base, "model_fields", {}).get(option) for base in part.__mro__)
+    return next((field.description for field in fields if field and field.description), "")
+
+
+def listing(kind: str, name: str | None) -> Iterator[str]:
+    if kind == "models":
+        for task in tasks.all_tasks():
+            yield text_table(
+                ["Name", "What it is"], list(task.models.items()), f"{task.name.capitalize()} models"
+            )
         return
-    for task in tasks.all_tasks():
-        if kind == "models":
-            header, rows = ["Name", "What it is"], [list(item) for item in task.models.items()]
-        elif kind in ("attacks", "proofs"):
-            if (parts := task.attacks if kind == "attacks" else task.certifiers) is None:
-                continue
-            header = ["Name", "What it does", "Norms", "Options"]
-            rows = [
-                [part.name, part.summary(), ", ".join(part.all_norms()), _defaults(part)] for part in parts
-            ]
-        else:
-            header = ["Name", "What it does", "Options"]
-            rows = [[part.name, part.summary(), _defaults(part)] for part in tasks.defences_of(task)]
-        _console().print(_table(header, rows, f"{task.name.capitalize()} {kind}"))
+    by_name = grouped(_parts(kind), lambda pair: pair[1].name)
+    if name is None:
+        rows = [[label, "; ".join(served(own)), _described(own[0][1])] for label, own in by_name.items()]
+        title = f"{kind.capitalize()}. Each task's options are explained by: feint list {kind} NAME"
+        yield text_table(["Name", "Tasks and norms", "What it does"], rows, title)
+        return
+    if name.lower() not in by_name:
+        raise unknown(kind[:-1], name, by_name)
+    for part, own in grouped(by_name[name.lower()], lambda pair: pair[1]).items():
+        title = f"{part.name} for {'; '.join(served(own))}. {part.summary()}"
+        yield text_table(["Option", "Default", "Meaning"], list(_options(part)), title)

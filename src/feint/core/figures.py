@@ -1,13 +1,15 @@
 """Figures as data. Tasks describe them, the run folder stores them, and the report draws them."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, TypeAdapter
 
 from feint.core.stats import Estimate
 
 FIGURES_FILE = "figures.json"
+WEAKEST = 4
+"""The examples of a result that are pictured."""
 
 
 class _Figure(BaseModel):
@@ -66,6 +68,8 @@ class Table(_Figure):
     kind: Literal["table"] = "table"
     header: list[str]
     rows: list[list[str]]
+    labels: int = 1
+    """How many leading columns hold names, not figures."""
 
 
 class Picture(BaseModel):
@@ -79,6 +83,10 @@ class Strip(BaseModel):
 
     title: str
     pictures: list[Picture]
+    rank: float = 0
+    """Lower for a weaker example."""
+    facts: dict[str, Any] = {}
+    """What the task needs to draw on it later."""
 
 
 class Gallery(_Figure):
@@ -90,3 +98,8 @@ class Gallery(_Figure):
 
 Figure = Annotated[Lines | Bars | Radar | Table | Gallery, Field(discriminator="kind")]
 FIGURES = TypeAdapter(list[Figure])
+
+
+def showing(shown: int, total: int, what: str) -> str:
+    """For a caption, a sentence on what was left out, if anything was."""
+    return f" Showing {shown:,} of {total:,} {what}." if shown < total else ""

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 
@@ -121,8 +121,15 @@ class Part(Settings):
     @property
     def label(self) -> str:
         """The part as one would type it, with only the options that differ from the defaults."""
-        options = ",".join(f"{key}={_typed(value)}" for key, value in self.key.options.items())
+        return self.label_with(())
+
+    def label_with(self, shown: Iterable[str]) -> str:
+        """The same with some options that may be at their defaults."""
+        options = self.typed([*shown, *self.key.options])
         return f"{self.name}:{options}" if options else self.name
+
+    def typed(self, options: Container[str]) -> str:
+        return ",".join(f"{key}={_typed(value)}" for key, value in self.settings.items() if key in options)
 
     @classmethod
     def summary(cls) -> str:

@@ -55,11 +55,26 @@ def bootstrap_weighted(
     n: int, statistics: Callable[[np.ndarray], np.ndarray], resamples: int = RESAMPLES
 ) -> list[Estimate]:
     """The same for figures that can pool weighted items: from (draws, n) weights to (figures, draws)."""
+    return [of_resamples(each, n) for each in statistics(resampling(n, resamples))]
+
+
+def resampling(n: int, resamples: int) -> np.ndarray:
+    """Weights for `n` items: a row of ones, then how often each resample holds each."""
     draws = np.random.default_rng(0).multinomial(
         n, np.full(n, 1 / n), resamples if n >= FEWEST_RESAMPLED else 0
     )
-    figures = statistics(np.vstack([np.ones(n), draws]))
-    return [_percentiles(float(each[0]), each[1:], n) for each in figures]
+    return np.vstack([np.ones(n), draws])
+
+
+def of_resamples(figures: np.ndarray, n: int) -> Estimate:
+    """From a figure under each row of `resampling`."""
+    return _percentiles(float(figures[0]), figures[1:], n)
+
+
+def weighted_mean(weights: np.ndarray, values: Sequence[float] | np.ndarray) -> np.ndarray:
+    """For each row of weights; NaN where it is all zero."""
+    with np.errstate(invalid="ignore"):
+        return weights @ np.asarray(values, dtype=float) / weights.sum(axis=1)
 
 
 def maximum(values: Sequence[float]) -> Estimate:

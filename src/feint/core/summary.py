@@ -3,12 +3,15 @@
 from collections.abc import Iterable
 from typing import Any, Literal, get_args
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from feint.core.keys import show_budget
 from feint.core.stats import Estimate
 
 FORMAT = 2
+SIGNIFICANCE = 0.05
+FEWEST = 5
+"""Examples of a class, below which no sentence singles it out."""
 SUMMARY_FILE = "summary.json"
 MANIFEST_FILE = "study.json"
 STORE_FILE = "records.sqlite"
@@ -43,6 +46,10 @@ class Metric(BaseModel, frozen=True):
     """The metric that holds the same figure without an attack."""
     relative: bool = False
     """Whether it measures a change from the clean output, and so is zero without an attack."""
+    spoken: str | None = None
+    """What a sentence calls it, if not by its label."""
+    without_truth: str | None = None
+    """Its label where the model's own clean output stands in for the ground truth."""
 
     def show(self, value: float) -> str:
         match self.unit:
@@ -68,6 +75,17 @@ class Cost(BaseModel):
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(**{name: value + getattr(other, name) for name, value in self})
+
+
+class ClassResult(BaseModel):
+    """A result's headline for one class, or whatever else its task groups examples by."""
+
+    name: str
+    n: int
+    clean: Estimate | None
+    attacked: Estimate | None
+    becomes: dict[str, int] = {}
+    """The wrong answers that its examples are given most often under attack."""
 
 
 class Result(BaseModel):
@@ -105,10 +123,28 @@ class Result(BaseModel):
     """Whether the headline is measured against the model's own clean output, and not against the truth."""
     settings: dict[str, Any] = {}
     precision: str | None = None
+    classes: list[ClassResult] = []
+    """For a worst case, or a run without an attack: the weakest first."""
+    class_kind: str = "class"
+    """What those are, such as ``sequence``."""
+    folders: dict[str, str] = {}
+    """By kind, where in the run folder its images, tensors, videos and result files are."""
+
+    @property
+    def subject(self) -> str:
+        """The model with its defence."""
+        return f"{self.model} with {self.defence}" if self.defence else self.model
 
     @property
     def budget(self) -> str:
         return show_budget(self.norm, self.eps, self.cap, self.masked)
+
+
+class ClassDifference(BaseModel):
+    name: str
+    n: int
+    clean: Estimate | None
+    attacked: Estimate | None
 
 
 class Comparison(BaseModel):
@@ -123,8 +159,17 @@ class Comparison(BaseModel):
     first: str
     second: str
     difference: Estimate
-    """First minus second, averaged over examples."""
+    """First minus second, on the examples that both met."""
     p_value: float
+    clean_difference: Estimate | None = None
+    classes: list[ClassDifference] = []
+
+    @property
+    def supported(self) -> bool:
+        """Whether the test, and the interval if there is one, rule out chance."""
+        low, high = self.difference.low, self.difference.high
+        clear = self.difference.value != 0 if low is None or high is None else not low <= 0 <= high
+        return self.p_value < SIGNIFICANCE and clear
 
 
 class Summary(BaseModel):
@@ -143,11 +188,17 @@ class Summary(BaseModel):
     corruption_means: list[Result] = []
     """Their mean, for each model and data set."""
     comparisons: list[Comparison] = []
+    differences: list[Comparison] = []
+    """The same for the headlines of models with their defences, also clean and by class."""
+    unpaired: list[str] = Field([], exclude=True)
+    """In a report on several runs, why some of them are not compared."""
     gates: list[str] = []
     doubts: list[str] = []
     """Why the run's figures cannot be trusted as they stand."""
     measures: dict[str, Metric] = {}
     title: str = ""
+    remark: str = ""
+    """For a training run, which has no results, what it came to."""
     command: str = ""
     """How to make the run again."""
     seed: int = 0

@@ -1,13 +1,16 @@
 """What a kind of model supplies so that runs, transfer, resuming and reports are written once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from feint.core.attacks.base import Attack
@@ -18,12 +21,13 @@ from feint.core.engine.devices import device_of
 from feint.core.ensembles import mean_output
 from feint.core.errors import InputError
 from feint.core.figures import Figure, Strip
+from feint.core.grouping import grouped
 from feint.core.keys import PartKey
 from feint.core.parts import Part, Registry
 from feint.core.randomness import Dice
 from feint.core.specs import DataSpec, ModelSpec
-from feint.core.stats import Estimate
-from feint.core.summary import Access, Metric, Result
+from feint.core.stats import Estimate, weighted_mean
+from feint.core.summary import Access, ClassResult, Metric, Result
 from feint.core.threats import THREATS, Linf, Norm, Threat
 from feint.core.threats.patch import Patch
 
@@ -35,6 +39,7 @@ Record = dict[str, Any]
 complete failure. ``left_out`` says why the attack does not apply to it, and it then has no figures.
 ``other_input`` marks a transferred example whose clean input was not this model's own.
 """
+Reweighted = tuple[np.ndarray, dict[str, np.ndarray]]
 
 
 class Defence(Part):
@@ -93,6 +98,9 @@ class Data(ABC):
     split: str | None = None
     """The part that was read, where the data set has several."""
 
+    is_video: bool = False
+    """Whether its examples are sequences, or follow each other as the frames of one."""
+
     @abstractmethod
     def digest(self, positions: Sequence[int]) -> str:
         """A fingerprint of some examples and their ground truth, by which resuming notices a change."""
@@ -122,9 +130,20 @@ class Outcome:
     """The attacked inputs, in whatever form the task's `receive` and `save` want. Never stored."""
     warnings: list[str] = field(default_factory=list)
     strips: list[Strip] = field(default_factory=list)
+    drawable: list[tuple[float, Callable[[], Strip]]] = field(default_factory=list)
+    """Examples with their ranks, of which only the weakest so far are drawn."""
     inconclusive: str | None = None
     access: Access | None = None
     """What the attack had to use in place of the access that it declares."""
+
+
+class VideoFrame(NamedTuple):
+    video: str
+    number: int
+    pixels: Tensor | None
+    """(C, H, W), as it was judged. None where the attack changed something other than the frame."""
+    drawn: Image.Image
+    """With the model's answer on it."""
 
 
 @dataclass
@@ -146,6 +165,9 @@ class Shard:
     """Tells the progress bar what share of the current attack is done."""
     aside: Callable[[], AbstractContextManager[None]] = nullcontext
     """Encloses work that is no part of an attack's cost, such as further measures and pictures."""
+
+    stored: bool = False
+    """Whether its records are kept, and so worth a pass for what no figure needs."""
 
     @property
     def ids(self) -> list[str]:
@@ -181,6 +203,17 @@ class ShardEvaluation(ABC):
     def save(self, outcome: Outcome, folder: Path) -> None:
         """Add the attacked inputs to `folder`, losslessly and as a data set that can be read again."""
 
+    @abstractmethod
+    def inputs(self, outcome: Outcome) -> Iterator[tuple[str, Tensor]]:
+        """The attacked inputs exactly as they were judged, each by its example's id or ``id/frame``."""
+
+    def frames(self, outcome: Outcome) -> Iterator[VideoFrame]:
+        """The same as frames of a video."""
+        raise NotImplementedError
+
+    def export(self, outcome: Outcome, folder: Path) -> None:  # noqa: B027
+        """Write those outputs that are too large for a record."""
+
 
 @dataclass
 class Finished:
@@ -210,6 +243,9 @@ class Task(ABC):
     """Whether a model's output depends on its earlier ones, so that several cannot be merged."""
     nested_budgets: ClassVar[bool] = False
     """Whether each result, and not only the worst case, counts what its attack found at smaller budgets."""
+    counts_steps: ClassVar[bool] = False
+    """Whether its attacks tell the progress bar how far they are."""
+    result_files: ClassVar[Literal["never", "when saving", "always"]] = "never"
     evaluator: ClassVar[type[ShardEvaluation]]
     one_gradient: ClassVar[str] = "fgsm"
     """The attack by which `feint check` finds whether gradients work, and what one costs."""
@@ -320,6 +356,52 @@ class Task(ABC):
     def score(self, record: Record) -> float | None:
         """One example's share in the headline, in the headline's direction. Ranks attacks and models."""
 
+    def class_kind(self, records: Sequence[Record]) -> str:
+        """What `classes_of` gives."""
+        return "class"
+
+    def classes_of(self, record: Record) -> Iterable[str]:
+        """The classes that an example shows."""
+        return [record["example"]]
+
+    def truth_of(self, record: Record) -> object:
+        """As much of an example's ground truth as its record holds."""
+        return sorted(self.classes_of(record))
+
+    def reweighted(self, records: Sequence[Record], weights: np.ndarray) -> Reweighted:
+        """The headline, overall and by class, with the examples counted by (draws, n) `weights`."""
+        scores = np.array([self.score(record) for record in records], dtype=float)
+        shown = ((name, row) for row, record in enumerate(records) for name in self.classes_of(record))
+        members = {
+            name: [row for _, row in own] for name, own in grouped(shown, lambda pair: pair[0]).items()
+        }
+        return weighted_mean(weights, scores), {
+            name: weighted_mean(weights[:, rows], scores[rows]) for name, rows in members.items()
+        }
+
+    def by_class(self, records: Sequence[Record], *, attacked: bool) -> list[ClassResult]:
+        scored = [record for record in records if self.score(record) is not None]
+        counts, once = Counter(name for r in scored for name in self.classes_of(r)), np.ones((1, len(scored)))
+        after = self.reweighted(scored, once)[1] if scored else {}
+        before = {} if attacked else after
+        if attacked and scored and next(iter(self.metrics.values())).clean:
+            before = self.reweighted(list(map(self.unattacked, scored)), once)[1]
+
+        def figure(values: Mapping[str, np.ndarray], name: str) -> Estimate | None:
+            known = name in values and np.isfinite(values[name][0])
+            return Estimate(value=values[name][0], n=counts[name]) if known else None
+
+        return [
+            ClassResult(
+                name=name,
+                n=counts[name],
+                clean=figure(before, name),
+                attacked=figure(after if attacked else {}, name),
+            )
+            for name in after
+            if figure(after, name)
+        ]
+
     def unattacked(self, record: Record) -> Record:
         """The record had the attacker left the input alone, if an attack can score better than that."""
         return record
@@ -334,6 +416,18 @@ class Task(ABC):
 
         The report adds the tables, the headline against budget and the transfer matrix.
         """
+
+    def overview(self, finished: Sequence[Finished]) -> list[Figure]:
+        """Figures for all models on one data set, transfer results among them."""
+        return []
+
+    def for_video(self, attack: Attack) -> Attack:
+        """The variant whose changes make up one video."""
+        return attack
+
+    def given(self, inputs: Any, truth: Any) -> tuple[Any, Tensor]:
+        """For `feint.attack`: its arguments as a data set, and the inputs that the result must be like."""
+        raise NotImplementedError
 
     def export(self, records: Sequence[Record], folder: Path) -> None:  # noqa: B027
         """Write a result in the formats that other tools read."""

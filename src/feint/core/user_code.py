@@ -63,6 +63,11 @@ def _imported(file: Path, package: str | None) -> Iterator[ModuleSpec]:
                 yield spec
 
 
+def name_of(function: object) -> str:
+    inner = getattr(function, "func", function)
+    return getattr(inner, "__name__", type(inner).__name__).strip("<>")
+
+
 def source_digest(thing: object) -> str:
     """A fingerprint of a user's function, or of the user's classes in an object and its layers."""
     members: Any = getattr(thing, "modules", list)() if hasattr(thing, "state_dict") else []

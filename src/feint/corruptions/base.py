@@ -30,6 +30,7 @@ class Corruption(Transform):
     """On a CPU, the most values in one call: more would fall out of its cache."""
 
     severity: int = Field(3, ge=1, le=5)
+    """From 1, mild, to 5."""
 
     @property
     def strength(self) -> Any:

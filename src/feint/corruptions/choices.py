@@ -12,6 +12,7 @@ from feint.core import plugins
 from feint.core.attacks.transform import Scene
 from feint.core.errors import InputError
 from feint.core.parts import split_choice
+from feint.core.user_code import name_of
 from feint.corruptions import blur, digital, noise, weather
 from feint.corruptions.base import CORRUPTIONS, SEVERITIES, Corruption
 
@@ -74,11 +75,12 @@ def _at_severities(corruption: Corruption) -> list[Corruption]:
 @cache
 def _from_function(function: Callable[..., Tensor]) -> type[Corruption]:
     graded = "severity" in inspect.signature(getattr(function, "forward", function)).parameters
+    graded &= "severity" not in getattr(function, "keywords", ())  # a partial has fixed it
 
     class Own(Corruption):
-        name = getattr(function, "__name__", type(function).__name__).strip("<>")
+        name = name_of(function)
         by_severity = SEVERITIES[: None if graded else 1]
-        __module__ = getattr(function, "__module__", None) or "user"
+        __module__ = "user"
         source: ClassVar[Any] = staticmethod(function)
 
         def transform(self, images: Tensor, scene: Scene) -> Tensor:

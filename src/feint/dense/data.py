@@ -11,6 +11,7 @@ import xxhash
 from PIL import Image
 from torch import Tensor
 
+from feint.core.advice import assumed
 from feint.core.engine.devices import device_of, frozen_eval
 from feint.core.errors import InputError
 from feint.core.io.images import checked_pixels, to_tensor, write_png
@@ -21,7 +22,9 @@ from feint.dense.model import DenseModel, Size
 
 MAX_PIXELS = 9_000_000  # a 4K frame; an attack holds a network's activations for all of them
 ORDERS = ("names", "index", "from-1")
-NO_TRUTH = "There is no ground truth: the model's own clean output is the reference."
+NO_TRUTH = assumed(
+    "There is no ground truth: the model's own clean output is the reference.", "give --labels"
+)
 
 
 class Truth(ABC):
@@ -54,6 +57,7 @@ class DenseData(Data):
             raise InputError("there are no images in the data")
         self.listing, self.model, self.order = listing, model, order
         self.ids, self.split, self.labelled = listing.ids, listing.split, listing.annotation is not None
+        self.is_video = listing.is_video
         self.notes = [*listing.notes, *[NO_TRUTH] * (not self.labelled)]
         if order and not self.labelled:
             raise InputError("--label-order does not apply: the data has no annotations")

@@ -1,10 +1,11 @@
 """One photo under attack, judged on the unmodified model."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from PIL import Image
@@ -14,11 +15,12 @@ from feint.core.attacks.base import Attack
 from feint.core.attacks.objective import answered
 from feint.core.attacks.problem import Problem
 from feint.core.attacks.search import SearchResult
+from feint.core.attacks.transform import Transform
 from feint.core.attacks.verdict import attempt, judge, require_answers
 from feint.core.batches import l2_norm, max_abs
 from feint.core.figures import Picture, Strip
-from feint.core.io.images import on_grid, thumbnail
-from feint.core.task import Outcome, Record, Shard, ShardEvaluation
+from feint.core.io.images import on_grid, thumbnail, to_image
+from feint.core.task import Outcome, Record, Shard, ShardEvaluation, VideoFrame
 from feint.core.threats import Threat
 from feint.dense.data import Example
 
@@ -30,10 +32,13 @@ class _Crafted:
     example: Example
     pixels: Tensor
     threat: Threat
+    output: Any = None
 
 
 class DenseEvaluation(ShardEvaluation):
     """A record holds each of `measured`'s figures twice: under attack, and as ``clean_...``."""
+
+    headline: ClassVar[str]
 
     def __init__(self, shard: Shard, example: Example | None = None) -> None:
         self.shard, (self.position,) = shard, shard.positions
@@ -69,7 +74,9 @@ class DenseEvaluation(ShardEvaluation):
         problem = self.problem(threat := threat.fitted(self.example.pixels))
         found = attempt(attack, problem) if threat.eps else SearchResult.at(problem.clean)
         outcome = self._judged(problem, found)
-        outcome.inputs = _Crafted(self.example, found.inputs, threat) if keep_inputs else None
+        outcome.inputs = _Crafted(self.example, found.inputs, threat, outcome.inputs) if keep_inputs else None
+        if isinstance(attack, Transform):  # every corruption is shown on the same photo
+            outcome.drawable = [(0, draw) for _, draw in outcome.drawable]
         return outcome
 
     def receive(self, outcome: Outcome) -> Outcome:
@@ -86,6 +93,14 @@ class DenseEvaluation(ShardEvaluation):
     def save(self, outcome: Outcome, folder: Path) -> None:
         self.shard.data.save(self.position, outcome.inputs.pixels, folder)
 
+    def inputs(self, outcome: Outcome) -> Iterator[tuple[str, Tensor]]:
+        yield self.example.id, outcome.inputs.pixels[0]
+
+    def frames(self, outcome: Outcome) -> Iterator[VideoFrame]:
+        pixels, output = outcome.inputs.pixels, outcome.inputs.output
+        drawn = to_image(pixels[0]) if "unknown" in outcome.records[0] else self.drawn(pixels, output)
+        yield VideoFrame("attacked", self.position, pixels[0], drawn)
+
     def _record(self) -> Record:
         return {"example": self.example.id} | self.about() | {f"clean_{k}": v for k, v in self.before.items()}
 
@@ -98,9 +113,10 @@ class DenseEvaluation(ShardEvaluation):
             record = self._record() | (self.measured([]) if after is None or unknown else after)
             record |= {"l2": l2_norm(change).item(), "linf": max_abs(change).item()}
             outcome = Outcome([record | ({"unknown": unknown} if unknown else {})], None, problem.log.notes)
-            outcome.access = problem.log.access
-            if self.shard.illustrate and not unknown:
-                outcome.strips.append(self._strip(verdict.inputs, verdict.outputs[0]))
+            outcome.access, outcome.inputs = problem.log.access, verdict.outputs[0]
+            if not unknown:
+                loss = record.get(f"clean_{self.headline}", 0) - record.get(self.headline, 0)
+                outcome.drawable.append((-loss, partial(self._strip, verdict.inputs, verdict.outputs[0])))
         return outcome
 
     @abstractmethod

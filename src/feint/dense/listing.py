@@ -38,6 +38,7 @@ class Listing:
     """The number that the files give each of `names`, if it is not its place."""
     counts_from_1: bool = False
     split: str | None = None
+    is_video: bool = False
     notes: list[str] = field(default_factory=list)
     files: Sequence[Sequence[Path]] = ()
     """For each photo on disk: its file, then those that annotate it alone."""
@@ -165,7 +166,8 @@ def unlabelled(path: Path, spec: DataSpec) -> Listing:
     """A photo, a folder of them or a video."""
     require_whole(spec.split, path)
     if path.suffix.lower() in video.SUFFIXES:
-        return Listing([f"{number:06d}" for number in range(video.count_frames(path))], video.Frames(path))
+        ids = [f"{number:06d}" for number in range(video.count_frames(path))]
+        return Listing(ids, video.Frames(path), is_video=True)
     if path.is_file() and path.suffix.lower() not in SUFFIXES:
         raise InputError(f"cannot read {path} as photos or a video")
     photos = by_stem(path) if path.is_dir() else {path.stem: path}

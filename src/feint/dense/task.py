@@ -4,13 +4,15 @@ import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from feint.core.attacks.base import Attack
 from feint.core.attacks.problem import Problem
-from feint.core.figures import Bars, Figure, Gallery, Series
+from feint.core.figures import WEAKEST, Bars, Figure, Gallery, Series
+from feint.core.io.images import require_batch
 from feint.core.randomness import derive_seed
 from feint.core.stats import Estimate, maximum
 from feint.core.task import Defence, Finished, Record, Shard, Task
@@ -51,6 +53,14 @@ class DenseTask(Task):
     def breakdowns(self, records: Sequence[Record]) -> dict[str, Breakdown]:
         """By what the figure is broken down, as in ``IoU by class``."""
 
+    def class_breakdown(self, records: Sequence[Record]) -> Breakdown:
+        classes = self.by_class(records, attacked=True)
+        return {
+            each.name: (each.clean.value, each.attacked.value)
+            for each in classes
+            if each.clean and each.attacked
+        }
+
     def problems(self, shard: Shard, attack: Attack, threat: Threat) -> Iterator[Problem]:
         for row, position in enumerate(shard.positions):
             evaluation = self.evaluation(
@@ -58,6 +68,10 @@ class DenseTask(Task):
             )
             assert isinstance(evaluation, DenseEvaluation)
             yield evaluation.problem(threat)
+
+    def given(self, inputs: Any, truth: Any) -> tuple[Any, Tensor]:
+        require_batch(inputs)
+        return inputs if truth is None else (inputs, truth), inputs
 
     def summarise(self, records: Sequence[Record]) -> dict[str, Estimate]:
         clean = {f"clean_{name}": figure for name, figure in self.pooled(records, "clean_").items()}
@@ -80,7 +94,12 @@ class DenseTask(Task):
             _bars(kind, titles, [each[kind] for each in found]) for kind in (found or [{}])[0]
         ]
         return figures + [
-            Gallery(title=title, strips=each.strips[:4], wide=True)
+            Gallery(
+                title=f"The weakest examples under {title}",
+                caption="Those that lose most of their own figure.",
+                strips=each.strips[:WEAKEST],
+                wide=True,
+            )
             for title, each in zip(titles, attacked, strict=True)
             if each.strips
         ]

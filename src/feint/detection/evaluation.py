@@ -23,6 +23,8 @@ MOST_DRAWN = 30
 
 
 class BoxEvaluation(DenseEvaluation):
+    headline = "map"
+
     @property
     def threshold(self) -> float:
         assert isinstance(self.shard.model, Detector)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from feint.core.stats import RESAMPLES, Estimate, bootstrap, bootstrap_weighted
 from feint.core.summary import Metric
-from feint.core.task import Record
+from feint.core.task import Record, Reweighted
 from feint.detection.data.annotations import Objects
 from feint.detection.matching import SIZES, THRESHOLDS, matched
 
@@ -118,9 +118,12 @@ def pooled(records: Sequence[Record], prefix: str) -> dict[str, Estimate]:
     return metrics | {"invented": bootstrap([record[f"{prefix}invented"] for record in records])}
 
 
-def by_class(records: Sequence[Record], prefix: str) -> dict[str, float]:
-    classes, weights = _classes(records, prefix)
-    return {name: float(own.precision(weights[None], 0).mean()) for name, own in classes.items()}
+def reweighted(records: Sequence[Record], prefix: str, weights: np.ndarray) -> Reweighted:
+    classes, own = _classes(records, prefix)
+    each = {name: found.precision(weights * own, 0).mean(axis=0) for name, found in classes.items()}
+    values = np.reshape(list(each.values()), (-1, len(weights)))
+    with np.errstate(invalid="ignore"):
+        return np.nansum(values, axis=0) / np.isfinite(values).sum(axis=0), each
 
 
 def by_size(records: Sequence[Record], prefix: str) -> dict[str, float]:

@@ -5,16 +5,18 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from feint.core.advice import doubtful
 from feint.core.engine.admission import Sample
 from feint.core.engine.precision import Network
 from feint.core.ensembles import mean_output
 from feint.core.io.files import write_text
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
-from feint.core.task import Record
+from feint.core.task import Record, Reweighted
 from feint.dense.task import Breakdown, DenseTask
 from feint.detection import metrics
 from feint.detection.attacks import ATTACKS
@@ -37,7 +39,7 @@ class Detection(DenseTask):
     models = MODELS
     attacks = ATTACKS
     metrics = metrics.METRICS
-    evaluator = BoxEvaluation
+    evaluator, result_files = BoxEvaluation, "always"
 
     def claims_model(self, model: object) -> bool:
         return is_detector(model)
@@ -81,12 +83,15 @@ class Detection(DenseTask):
         return metrics.pooled(records, prefix)
 
     def breakdowns(self, records: Sequence[Record]) -> dict[str, Breakdown]:
-        kinds = {"AP by class": metrics.by_class, "AP by object size": metrics.by_size}
-        found = {kind: (by(records, "clean_"), by(records, "")) for kind, by in kinds.items()}
-        return {
-            kind: {name: (clean[name], after[name]) for name in clean}
-            for kind, (clean, after) in found.items()
-        }
+        clean, after = (metrics.by_size(records, prefix) for prefix in ("clean_", ""))
+        sizes = {name: (clean[name], after[name]) for name in clean}
+        return {"AP by class": self.class_breakdown(records), "AP by object size": sizes}
+
+    def classes_of(self, record: Record) -> set[str]:
+        return {name for name, _ in record["objects"]}
+
+    def reweighted(self, records: Sequence[Record], weights: np.ndarray) -> Reweighted:
+        return metrics.reweighted(records, "" if "linf" in records[0] else "clean_", weights)
 
     def score(self, record: Record) -> float:
         """An image's own mAP. False detections break ties, since they cost other images their precision."""
@@ -97,7 +102,7 @@ class Detection(DenseTask):
         figures = metrics.mean_precision(records, "clean_")
         if figures and figures[1] < NEAR_CHANCE:
             return [
-                "The clean AP50 is near zero: the classes, the boxes' form or --normalize are probably wrong."
+                doubtful("The clean AP50 is near zero.", "check the classes, the boxes' form and --normalize")
             ]
         return []
 

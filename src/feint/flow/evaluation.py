@@ -1,9 +1,12 @@
 """Attacking one pair and judging the result on the unmodified model."""
 
+import copy
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,16 +16,19 @@ from feint.core.attacks.problem import with_float32_finish
 from feint.core.attacks.search import SearchResult
 from feint.core.attacks.verdict import attempt, judge
 from feint.core.batches import max_abs, mean_abs
+from feint.core.engine import Engine
 from feint.core.engine.admission import Sample
-from feint.core.io.images import on_grid
+from feint.core.io.files import safe_name
+from feint.core.io.images import on_grid, to_image
 from feint.core.randomness import Dice, seeded
-from feint.core.task import Outcome, Record, Shard, ShardEvaluation
+from feint.core.task import Outcome, Record, Shard, ShardEvaluation, VideoFrame
 from feint.core.threats import Threat
 from feint.core.vision.label_maps import CATEGORIES
 from feint.flow.attacks.base import FlowAttack
 from feint.flow.attacks.objectives import EndPointError
 from feint.flow.attacks.problem import FlowProblem, LeftOut, PairFlows, estimate, on_pair
-from feint.flow.charts.pictures import strip
+from feint.flow.charts.pictures import colour_wheel, strip, wheel_radius
+from feint.flow.data.formats import write_flo
 from feint.flow.data.pairs import Pair
 from feint.flow.fields import length
 from feint.flow.metrics.detectors import detector_scores
@@ -37,6 +43,7 @@ class Attacked:
     """Both frames, changed or not."""
     spent: Record
     """What the attack used of its budget and steps."""
+    flow: Tensor
 
 
 def sample_of(model: FlowModel, pair: Pair) -> Sample:
@@ -61,10 +68,20 @@ class PairEvaluation(ShardEvaluation):
             self.pair.frames = on_grid(self.pair.frames)
         self.flows = PairFlows(shard.engine, self.pair, shard.dice, shard.aside)
 
-    def attack(self, attack: Attack, threat: Threat, *, keep_inputs: bool) -> Outcome:
+    def problem(self, options: FlowAttack, threat: Threat, second: Tensor | None = None) -> FlowProblem:
+        """`second` stands in for the second frame, where that has been attacked already."""
+        problem = options.problem(self.flows, threat).but(tick=self.shard.tick)
+        if second is None:
+            return problem
+        frames = torch.cat([self.pair.frames[:, :1], second], dim=1)
+        return problem.but(pair=replace(self.pair, frames=frames), engine=on_pair(self.shard.engine, frames))
+
+    def attack(
+        self, attack: Attack, threat: Threat, *, keep_inputs: bool, second: Tensor | None = None
+    ) -> Outcome:
         options = attack if isinstance(attack, FlowAttack) else FlowAttack(detect=False)
         try:
-            problem = options.problem(self.flows, threat).but(tick=self.shard.tick)
+            problem = self.problem(options, threat, second)
             run = partial(attempt, attack)
             found = with_float32_finish(problem, run) if attack.access == "gradients" else run(problem)
         except LeftOut as reason:
@@ -75,8 +92,8 @@ class PairEvaluation(ShardEvaluation):
             spent["budget_used"] = threat.size(change).item() / threat.eps
         if problem.threat.cap:
             spent["cap"] = problem.threat.cap
-        attacked = Attacked(problem, problem.completed(found.inputs), spent)
         record, flow = self._judged(problem, found, spent)
+        attacked = Attacked(problem, problem.completed(found.inputs), spent, flow)
         log = problem.log
         outcome = Outcome([record], attacked if keep_inputs else None, log.notes, access=log.access)
         with self.shard.aside():
@@ -99,6 +116,32 @@ class PairEvaluation(ShardEvaluation):
         if outcome.inputs is not None:
             self.shard.data.save(self.position, replace(self.pair, frames=outcome.inputs.frames), folder)
 
+    def export(self, outcome: Outcome, folder: Path) -> None:
+        if outcome.inputs is not None and "unknown" not in outcome.records[0]:
+            write_flo(folder / f"{safe_name(self.pair.id)}.flo", outcome.inputs.flow[0])
+
+    def inputs(self, outcome: Outcome) -> Iterator[tuple[str, Tensor]]:
+        yield self.pair.id, (outcome.inputs or self.pair).frames[0]
+
+    def frames(self, outcome: Outcome) -> Iterator[VideoFrame]:
+        frames, clean = (outcome.inputs or self.pair).frames[0], self.flows.clean[0]
+        whole = not outcome.inputs or outcome.inputs.problem.clean.shape[1] == 1  # a corruption changes both
+        flows = clean, outcome.inputs.flow if outcome.inputs else clean
+        colours = [colour_wheel(flow[0], wheel_radius(clean)) for flow in flows]
+        for offset in range(1 + (self.position == len(self.shard.data.ids) - 1)):
+            drawn = to_image(torch.cat([frames[offset].cpu(), *colours], dim=1))
+            yield VideoFrame("attacked", self.position + offset, frames[offset] if whole else None, drawn)
+
+    @cached_property
+    def _cost_of_defence(self) -> Record:
+        """How far the defence alone moves the flow, which needs no ground truth."""
+        if not self.shard.model.defences:
+            return {}
+        bare: Any = copy.copy(self.shard.model)
+        bare.defences = ()
+        plain = PairFlows(Engine(bare), self.pair, self.flows.dice).clean[0]
+        return {"clean_shift": fmean(length(flow - plain).mean().item() for flow in self.flows.clean)}
+
     def _judged(self, problem: FlowProblem, found: SearchResult, spent: Record) -> tuple[Record, Tensor]:
         """The record, and the first pass's flow."""
         verdict, clean = judge(problem, found), self.flows.clean
@@ -110,7 +153,7 @@ class PairEvaluation(ShardEvaluation):
             visible = ~problem.covered(verdict.inputs)
             draws = [self._compare(*each, problem.target, visible) for each in zip(flows, clean, strict=True)]
         record = {"example": self.pair.id} | {name: fmean(draw[name] for draw in draws) for name in draws[0]}
-        return record | spent | ({"unknown": unknown} if unknown else {}), flows[0]
+        return record | self._cost_of_defence | spent | ({"unknown": unknown} if unknown else {}), flows[0]
 
     def _estimate(self, frames: Tensor) -> Tensor:
         with seeded("verdict", self.flows.dice.seeds.tolist(), 0):

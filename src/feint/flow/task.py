@@ -8,25 +8,30 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from feint.core.attacks.base import Attack
 from feint.core.attacks.problem import Problem
 from feint.core.engine.admission import Sample
+from feint.core.errors import InputError
 from feint.core.figures import Figure
 from feint.core.io import video
 from feint.core.io.splits import split_folders
 from feint.core.randomness import derive_seed
 from feint.core.specs import DataSpec, ModelSpec
-from feint.core.stats import Estimate
-from feint.core.task import Defence, Finished, Record, Shard, Task
+from feint.core.stats import Estimate, weighted_mean
+from feint.core.task import Defence, Finished, Record, Reweighted, Shard, ShardEvaluation, Task
 from feint.core.threats import Threat
+from feint.core.vision.label_maps import CATEGORIES
 from feint.flow.attacks import ATTACKS
 from feint.flow.attacks.base import FlowAttack
 from feint.flow.attacks.problem import LeftOut
 from feint.flow.charts.figures import figures
+from feint.flow.charts.overview import overview
 from feint.flow.data.layouts import recognise
 from feint.flow.data.pairs import Pairs, open_pairs
 from feint.flow.data.regions import check_available
@@ -34,6 +39,7 @@ from feint.flow.evaluation import PairEvaluation, sample_of
 from feint.flow.metrics import records as scoring
 from feint.flow.models import MODELS, FlowModel, is_flow_model, load
 from feint.flow.models.base import THROUGH
+from feint.flow.whole_video import VideoEvaluation
 
 MOST_ENTRIES = 5000
 EXCERPT = (192, 384)
@@ -44,12 +50,16 @@ def _crowded(folder: Path) -> bool:
         return any(islice(listing, MOST_ENTRIES, None))
 
 
+def _categories(record: Record) -> list[str]:
+    return [name for name in CATEGORIES if name != "void" and f"{name}_shift" in record]
+
+
 class FlowTask(Task):
     name, unit = "flow", "pairs"
     models = MODELS
     attacks = ATTACKS
     metrics = scoring.METRICS
-    evaluator = PairEvaluation
+    evaluator, counts_steps, result_files = PairEvaluation, True, "when saving"
     one_gradient = "fgsm:detect=false"
     default_eps = {"linf": 2 / 255, "l2": 5.0, "mean-l1": 4e-3}  # noqa: RUF012
 
@@ -88,6 +98,23 @@ class FlowTask(Task):
     def require(self, attack: Attack, threat: Threat, model: FlowModel, data: Pairs) -> None:
         for name in (attack.target, attack.perturb) if isinstance(attack, FlowAttack) else ():
             check_available(name, data)
+        if attack.in_one_shard and not data.is_video:
+            raise InputError("video=true needs a video, or a folder of its frames")
+
+    def for_video(self, attack: Attack) -> Attack:
+        return attack if attack.name == "none" else attack.with_options({"video": True}, "--save-video")
+
+    def given(self, inputs: Any, truth: Any) -> tuple[Any, Tensor]:
+        pairs = torch.stack(list(inputs), dim=-4) if isinstance(inputs, tuple | list) else inputs
+        if not isinstance(pairs, Tensor) or pairs.ndim != 5 or pairs.shape[1] != 2:
+            raise InputError(
+                "give flow's frames as (first, second), each (B, 3, H, W), or as (B, 2, 3, H, W)"
+            )
+        return (*pairs.unbind(1), *([] if truth is None else [truth])), pairs
+
+    def evaluation(self, shard: Shard) -> ShardEvaluation:
+        first = super().evaluation(replace(shard, positions=shard.positions[:1]))
+        return first if len(shard.positions) == 1 else VideoEvaluation(shard)
 
     def excerpt(self, model: FlowModel, data: Pairs) -> tuple[Pairs, float]:
         if model.size:  # a crop would be enlarged, and cost as much
@@ -121,6 +148,27 @@ class FlowTask(Task):
 
     def score(self, record: Record) -> float | None:
         return record.get("target_shift")
+
+    def class_kind(self, records: Sequence[Record]) -> str:
+        return "category" if any(map(_categories, records)) else "pair"
+
+    def classes_of(self, record: Record) -> list[str]:
+        return _categories(record) or [record["example"]]
+
+    def reweighted(self, records: Sequence[Record], weights: np.ndarray) -> Reweighted:
+        whole, by_pair = super().reweighted(records, weights)
+        shown = {
+            name: [row for row, r in enumerate(records) if name in _categories(r)] for name in CATEGORIES
+        }
+        by_category = {
+            name: weighted_mean(weights[:, rows], [records[row][f"{name}_shift"] for row in rows])
+            for name, rows in shown.items()
+            if rows
+        }
+        return whole, by_category or by_pair
+
+    def overview(self, finished: Sequence[Finished]) -> list[Figure]:
+        return overview(finished)
 
     def caveats(self, records: Sequence[Record]) -> list[str]:
         return scoring.caveats(records)

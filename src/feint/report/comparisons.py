@@ -1,12 +1,14 @@
 """Results set against each other: models, budgets, defences and transfer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
-from feint.core.figures import Lines, Series
+from feint.core.figures import Bars, Lines, Series
 from feint.core.grouping import grouped
 from feint.core.keys import norm_style, show_budget
+from feint.core.stats import Estimate
 from feint.core.summary import PROVED, Comparison, Result, Summary
-from feint.report.grid import INCONCLUSIVE, MAX_COLUMNS, Cell, Grid
+from feint.report.grid import INCONCLUSIVE, Cell, Grid
 from feint.report.reading import (
     Measurement,
     attack_and_budget,
@@ -18,42 +20,84 @@ from feint.report.reading import (
     heading,
     headline,
     metric,
+    p_value,
+    reading,
     search_note,
     some,
     subject,
 )
 
-SIGNIFICANCE = 0.05
 EASY_COLUMNS = 8
 """A wider table of several budgets is split into one for each."""
 
 
 def side_by_side(summary: Summary) -> list[Grid]:
-    """For each data set that several models met, the models against the attacks."""
+    return [grid for grid in against_attacks(summary) if len(grid.rows) > 1]
+
+
+def against_attacks(summary: Summary) -> list[Grid]:
+    """For each data set, the models against the attacks."""
     grids = []
     for data, results in grouped([*direct(summary), *combined(summary)], lambda r: r.data).items():
         attacks = [result for result in results if attacked(result)]
-        cleans = {subject(result): figure for result in results if (figure := clean(summary, result))}
+        cleans = _cleans(summary, results)
         budgets = grouped(attacks, lambda result: result.budget)
         swept = len(budgets) > len({result.norm for result in attacks})
         wide = swept and len(grouped(attacks, _column)) > EASY_COLUMNS
         for part in budgets.values() if wide else [attacks]:
-            if len(grouped(part, subject)) > 1:
-                grids.append(_matrix(summary, data, part, cleans))
+            grids.append(_matrix(summary, data, part, cleans, _column))
     return grids
 
 
-def _matrix(summary: Summary, data: str, results: Sequence[Result], cleans: dict[str, Measurement]) -> Grid:
-    columns, scale = list(grouped(results, _column)), _scale(summary, results)
+def against_budgets(summary: Summary) -> list[Grid]:
+    """For each data set that was attacked under several, the models' worst cases."""
+    return [
+        _matrix(summary, data, results, _cleans(summary, results), lambda r: Cell(r.budget, "worst case"))
+        for data, results in grouped(summary.worst_case, lambda result: result.data).items()
+        if len({result.budget for result in results}) > 1
+    ]
+
+
+def attack_bars(summary: Summary) -> Iterator[Bars]:
+    """For each data set and measure, the models under each attack."""
+    scored = [r for r in (*direct(summary), *combined(summary)) if attacked(r) and r.headline]
+    for (data, _), results in grouped(scored, lambda r: (r.data, r.headline)).items():
+        columns, cleans, series = list(grouped(results, _column)), _cleans(summary, results), []
+        for name, own in grouped(results, subject).items():
+            figures = {_column(result): headline(summary, result) for result in own}
+            shown = [*[cleans.get(name)] * bool(cleans), *map(figures.get, columns)]
+            whole = Series.of(name, [each.estimate for each in shown if each], [])
+            series.append(
+                whole
+                if all(shown)
+                else Series(label=name, y=[each and each.estimate.value for each in shown])
+            )
+        categories = ["clean"] * bool(cleans) + [f"{cell.text}, {cell.note}" for cell in columns]
+        label = _measured(summary, results)
+        yield Bars(title=f"{label} on {data}", categories=categories, y_label=label, series=series)
+
+
+def _cleans(summary: Summary, results: Sequence[Result]) -> dict[str, Measurement]:
+    return {result.subject: figure for result in results if (figure := clean(summary, result))}
+
+
+def _matrix(
+    summary: Summary,
+    data: str,
+    results: Sequence[Result],
+    cleans: dict[str, Measurement],
+    column_of: Callable[[Result], Cell],
+) -> Grid:
+    columns, scale = list(grouped(results, column_of)), _scale(summary, results)
     rows = []
-    for name, own in grouped(results, subject).items():
+    for name, own in (grouped(results, subject) or {name: [] for name in cleans}).items():
         # Attacks with different goals each have a worst case; the cell takes the most damaging.
         cells = {
             column: max((tinted(summary, r, scale) for r in alike), key=lambda cell: cell.damage or 0)
-            for column, alike in grouped(own, _column).items()
+            for column, alike in grouped(own, column_of).items()
         }
         before = [Cell.of(cleans.get(name))] if cleans else []
-        rows.append([Cell(name), *before, *(cells.get(column, Cell()) for column in columns[:MAX_COLUMNS])])
+        rows.append([Cell(name), *before, *(cells.get(column, Cell()) for column in columns)])
     header = [Cell("Model"), *([Cell("Clean")] if cleans else []), *columns]
     return Grid(f"{_measured(summary, results)} on {data}", header, rows)
 
@@ -90,11 +134,17 @@ def defences(summary: Summary) -> list[Grid]:
         for result in results:
             baseline, naive = plain.get(_job(result)), unaware.get((_job(result), result.defence))
             before, after = clean(summary, baseline) if baseline else None, clean(summary, result)
-            cost = (
-                f"change: {_signed(after, after.estimate.value - before.estimate.value)}"
-                if before and after
-                else ""
-            )
+            cost = ""
+            # A shift has no clean counterpart, so the task's first clean figure stands in.
+            if not after and (name := next((n for n in result.metrics if n.startswith("clean_")), None)):
+                before, after = (
+                    reading(summary, baseline, name) if baseline else None,
+                    reading(summary, result, name),
+                )
+                cost = metric(summary, name).label
+            if before and after:
+                change = Estimate(value=after.estimate.value - before.estimate.value, n=result.n)
+                cost = f"{cost}\nchange: {Measurement(after.metric, change).signed}".strip()
             rows.append(
                 [
                     Cell(result.defence or ""),
@@ -120,9 +170,9 @@ def transfers(summary: Summary) -> list[Grid]:
         scale = _scale(summary, results)
         rows = []
         for source, own in grouped(results, lambda result: result.source or "").items():
-            cells = {subject(result): tinted(summary, result, scale, counted=True) for result in own}
-            rows.append([Cell(source), *(cells.get(target, Cell()) for target in targets[:MAX_COLUMNS])])
-        header = [Cell("Made on ↓", "shown to →"), *(Cell(target) for target in targets)]
+            cells = {result.subject: tinted(summary, result, scale, counted=True) for result in own}
+            rows.append([Cell(source), *(cells.get(target, Cell()) for target in targets)])
+        header = [Cell("Made on", "shown to"), *(Cell(target) for target in targets)]
         grids.append(Grid(f"{_measured(summary, results)} on {data}, under {attack}", header, rows))
     return grids
 
@@ -136,7 +186,7 @@ def budget_curves(summary: Summary) -> list[Lines]:
         data, norm, name = axes
         several = len(grouped(results, subject)) > 1
         lines = (
-            grouped(worst.get(axes, []), lambda r: subject(r) + search_note(r))
+            grouped(worst.get(axes, []), lambda r: r.subject + search_note(r))
             if several
             else grouped(results, lambda r: r.attack + search_note(r))
         )
@@ -208,10 +258,8 @@ def tinted(summary: Summary, result: Result, scale: float, *, counted: bool = Fa
     figure = headline(summary, result)
     if figure is None:
         return Cell("no figure", "nothing to count", style="aside") if counted else INCONCLUSIVE
-    share = min(max(figure.estimate.value / scale, 0), 1)
     note = figure.interval + f"\nn = {figure.estimate.n:,}" * counted + search_note(result)
-    damage = 1 - share if figure.metric.better == "higher" else share
-    return Cell(str(figure), note, damage, "strong" * (result.role == "worst"))
+    return replace(Cell.tinted(figure, scale, "strong" * (result.role == "worst")), note=note)
 
 
 def _attacked(summary: Summary, result: Result | None, style: str = "") -> Cell:
@@ -221,25 +269,14 @@ def _attacked(summary: Summary, result: Result | None, style: str = "") -> Cell:
     return Cell.of(figure, style) if figure else INCONCLUSIVE
 
 
-def _signed(figure: Measurement, change: float) -> str:
-    return ("-" if change < 0 else "+") + figure.metric.show(abs(change)).replace("%", " pts")
-
-
 def _paired(summary: Summary, test: Comparison) -> list[Cell]:
     gap = Measurement(metric(summary, test.metric), test.difference)
-    value, *bounds = (
-        _signed(gap, x) for x in (gap.estimate.value, gap.estimate.low, gap.estimate.high) if x is not None
-    )
     threat = show_budget(test.norm, test.eps) if test.attack != "none" else ""
-    if test.p_value < SIGNIFICANCE and gap.merit:
-        better = Cell(test.first if gap.merit > 0 else test.second, style="strong")
-    else:
-        better = Cell("too close to call", style="aside")
     return [
         Cell(test.first),
         Cell(test.second),
         Cell(test.attack, threat + (f" against {test.defence}" if test.defence else "")),
-        Cell(value, " to ".join(bounds)),
-        Cell(f"{test.p_value:.3f}" if test.p_value >= 0.001 else "< 0.001"),
-        better,
+        Cell(gap.signed, gap.signed_interval),
+        Cell(p_value(test)),
+        Cell.better(summary, test),
     ]

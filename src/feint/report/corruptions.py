@@ -5,17 +5,16 @@ from statistics import fmean
 
 from feint.core.grouping import grouped
 from feint.core.summary import Result, Summary
-from feint.core.text import printable
 from feint.report.comparisons import tinted
 from feint.report.grid import Cell, Grid
-from feint.report.reading import clean, full_scale, heading, headline, in_sentence, reading, subject
+from feint.report.reading import clean, full_scale, heading, headline, reading, spoken
 
 
 def grids(summary: Summary) -> list[Grid]:
     """One for each model and data set."""
     return [
         _grid(summary, about, results)
-        for about, results in grouped(summary.corruptions, lambda r: f"{subject(r)} on {r.data}").items()
+        for about, results in grouped(summary.corruptions, lambda r: f"{r.subject} on {r.data}").items()
     ]
 
 
@@ -40,30 +39,19 @@ def sentences(summary: Summary) -> list[str]:
     """For each model and data set, the mean and the worst corruption."""
     found = []
     for mean in summary.corruption_means:
-        own = [r for r in summary.corruptions if (subject(r), r.data) == (subject(mean), mean.data)]
+        own = [r for r in summary.corruptions if (r.subject, r.data) == (mean.subject, mean.data)]
         worst = min(own, key=lambda r: figure.merit if (figure := headline(summary, r)) else 0)
         figure, before = headline(summary, mean), clean(summary, mean)
         assert figure is not None
-        label = in_sentence(figure.metric.label).removesuffix(" under corruption")
-        against = ", measured against its own clean output," * mean.relative
+        label = spoken(figure.metric).replace(" under corruption", "")
         under = f"{mean.attack} at {mean.budget}" if len(own) == 1 else mean.attack
-        text = f"On {mean.data}, under {under}, the {label} of {subject(mean)}{against} is {figure}"
-        text += " on average" * (len(own) > 1) + (f" ({before} when clean)" if before else "")
+        text = f"On {mean.data}, under {under}, the {label} of {mean.subject} is {figure}"
+        text += " on average" * (len(own) > 1) + f" ({before} when clean)" * bool(
+            before and not mean.relative
+        )
         if mce := reading(summary, mean, "mce"):
             text += f", for an mCE of {mce}"
         if len(own) > 1:
             text += f". It is worst under {worst.attack} at {worst.budget}: {headline(summary, worst)}"
         found.append(f"{text}.")
     return found
-
-
-def corruption_tables(summary: Summary) -> list[tuple[str, list[str], list[list[str]]]]:
-    """The title, header and rows of each grid, as plain text."""
-    return [
-        (
-            printable(grid.title),
-            [cell.text for cell in grid.header],
-            [[printable(cell.text) for cell in row] for row in grid.rows],
-        )
-        for grid in grids(summary)
-    ]

@@ -1,11 +1,12 @@
-"""Measurement run folders, and joining several into one study."""
+"""Reading run folders, and joining several into one study."""
 
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -13,12 +14,26 @@ from feint.core.errors import InputError
 from feint.core.figures import FIGURES, FIGURES_FILE, Figure
 from feint.core.summary import EXAMPLES_FILE, FORMAT, STORE_FILE, SUMMARY_FILE, Summary
 
+M = TypeVar("M", bound=BaseModel)
+
 
 @dataclass(frozen=True)
 class Run:
     name: str
     summary: Summary
     figures: list[Figure]
+    folder: Path
+    shared: frozenset[str] = frozenset()
+    """The names of models that other runs use too."""
+
+    def renamed(self, item: M) -> M:
+        """A result or a comparison, in which such a model carries its run's name."""
+        changes = {}
+        for key in ("model", "source", "first", "second"):
+            name = getattr(item, key, None) or ""
+            for model in (each for each in self.shared if name == each or name.startswith(f"{each} with ")):
+                changes[key] = f"{model} ({self.name}){name.removeprefix(model)}"
+        return item.model_copy(update=changes)
 
 
 class _Versioned(BaseModel):
@@ -37,7 +52,11 @@ def read_runs(folders: Sequence[Path], rebuild: Rebuild | None = None) -> list[R
     if not paths:
         raise InputError("give at least one run folder to report on")
     root = os.path.commonpath([path.parent for path in paths])
-    return [Run(path.relative_to(root).as_posix(), *_read(path, rebuild)) for path in paths]
+    runs = [Run(path.relative_to(root).as_posix(), *_read(path, rebuild), path) for path in paths]
+    uses = Counter(model for run in runs for model in {result.model for result in run.summary.results})
+    shared = frozenset(model for model, count in uses.items() if count > 1)
+    titled = len({run.summary.title for run in runs} - {""}) == len(runs)
+    return [replace(run, shared=shared, name=run.summary.title if titled else run.name) for run in runs]
 
 
 def _read(folder: Path, rebuild: Rebuild | None) -> tuple[Summary, list[Figure]]:
@@ -71,10 +90,8 @@ def read_stored(folder: Path) -> tuple[Summary, list[Figure]]:
 
 def joined(runs: Sequence[Run]) -> Summary:
     """One summary of all the runs, in which a model that several of them name carries its run's name."""
-    uses = Counter(model for run in runs for model in {result.model for result in run.summary.results})
-    shared = {model for model, count in uses.items() if count > 1}
     lists = {
-        field: [_renamed(item, shared, run.name) for run in runs for item in getattr(run.summary, field)]
+        field: [run.renamed(item) for run in runs for item in getattr(run.summary, field)]
         for field in (
             "results",
             "worst_case",
@@ -83,16 +100,13 @@ def joined(runs: Sequence[Run]) -> Summary:
             "corruptions",
             "corruption_means",
             "comparisons",
+            "differences",
         )
     }
     measures = {name: measure for run in runs for name, measure in run.summary.measures.items()}
     doubts = list(dict.fromkeys(doubt for run in runs for doubt in run.summary.doubts))
+    remark = " ".join(run.summary.remark for run in runs).strip()
     complete = all(run.summary.complete for run in runs)
-    return Summary.model_validate({"complete": complete, "measures": measures, "doubts": doubts, **lists})
-
-
-def _renamed(item: BaseModel, shared: set[str], run: str) -> BaseModel:
-    names = {field: getattr(item, field, None) for field in ("model", "source", "first", "second")}
-    return item.model_copy(
-        update={field: f"{name} ({run})" for field, name in names.items() if name in shared}
+    return Summary.model_validate(
+        {"complete": complete, "measures": measures, "doubts": doubts, "remark": remark, **lists}
     )

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from feint.report.reading import Measurement
+from feint.core.figures import Table
+from feint.core.summary import Comparison, Summary
+from feint.report.reading import Measurement, metric
 
 MAX_ROWS = 300
 MAX_COLUMNS = 30
@@ -23,6 +25,19 @@ class Cell:
     def of(cls, figure: Measurement | None, style: str = "") -> "Cell":
         return cls(str(figure), figure.interval, style=style) if figure else cls()
 
+    @classmethod
+    def tinted(cls, figure: Measurement, scale: float, style: str = "") -> "Cell":
+        share, has_interval = min(max(figure.estimate.value / scale, 0), 1), figure.estimate.low is not None
+        damage = 1 - share if figure.metric.better == "higher" else share
+        return cls(str(figure), figure.interval * has_interval, damage, style)
+
+    @classmethod
+    def better(cls, summary: Summary, test: Comparison) -> "Cell":
+        if not test.supported:
+            return cls("too close to call", style="aside")
+        ahead = Measurement(metric(summary, test.metric), test.difference).merit > 0
+        return cls(test.first if ahead else test.second, style="strong")
+
 
 INCONCLUSIVE = Cell("inconclusive", style="doubt")
 
@@ -36,6 +51,16 @@ class Grid:
     caption: str = ""
     labels: int = 1
     """How many leading columns hold names, not figures."""
+
+    @classmethod
+    def of(cls, table: Table) -> "Grid":
+        return cls(
+            table.title,
+            list(map(Cell, table.header)),
+            [list(map(Cell, row)) for row in table.rows],
+            table.caption,
+            table.labels,
+        )
 
     @property
     def shown(self) -> tuple[int, int]:

@@ -15,13 +15,13 @@ from feint.core.grouping import grouped
 from feint.core.io.files import write_text
 from feint.core.summary import Summary
 from feint.core.text import printable
-from feint.report import comparisons, corruptions, findings, results
-from feint.report.folders import Rebuild, Run, joined, read_runs
+from feint.report import classes, comparisons, corruptions, findings, results
+from feint.report.folders import Run, joined, read_runs
 from feint.report.grid import Cell, Grid
 from feint.report.reading import attack_and_budget, attacked, heading, some, subject
 
-# With the page's seven parts of its own, these keep it under 10 MB and quick to build.
-PART_BYTES = 400_000
+# With the page's ten parts of its own, these keep it under 10 MB and quick to build.
+PART_BYTES = 300_000
 FIGURE_BYTES = 1_500_000
 PICTURE_BYTES = 5_000_000
 MAX_CHARTS = 60
@@ -55,13 +55,18 @@ class Room:
         part.left_out += 1
 
 
-def write_report(folders: Sequence[Path], out: Path, rebuild: Rebuild | None = None) -> list[str]:
-    """Write one self-contained page about a run folder or several. Returns what casts doubt on them."""
-    runs = read_runs(folders, rebuild)
-    summary = joined(runs)
+def write_report(folders: Sequence[Path], out: Path) -> None:
+    """Write one self-contained page from the summaries that the folders hold."""
+    runs = read_runs(folders)
+    write_page(runs, joined(runs), out)
+
+
+def write_page(runs: Sequence[Run], summary: Summary, out: Path) -> None:
     found = findings.findings(summary)
     makers: dict[str, Callable[[Summary], Sequence[Grid | Figure]]] = {
         "corruptions": corruptions.grids,
+        "changes": classes.differences,
+        "classes": classes.grids,
         "models": comparisons.side_by_side,
         "budgets": comparisons.budget_curves,
         "defences": comparisons.defences,
@@ -77,14 +82,17 @@ def write_report(folders: Sequence[Path], out: Path, rebuild: Rebuild | None = N
         summary=summary,
         alarms=findings.alarms(summary),
         findings=found[: findings.MAX_FINDINGS],
-        corrupted=corruptions.sentences(summary)[: findings.MAX_FINDINGS],
-        provisos=findings.provisos(summary, found),
+        further={
+            "Proofs": findings.proofs(summary),
+            "Corruptions": corruptions.sentences(summary)[: findings.MAX_FINDINGS],
+        },
+        caveat=(caveat := findings.caveat(summary, found)),
+        provisos=[sentence for sentence in findings.provisos(summary, found) if sentence != caveat],
         warnings=_warnings(summary),
         parts={name: _part(make(summary)) for name, make in makers.items()},
         sections=_sections(runs),
     )
     write_text(out, printable(text, lines=True))
-    return findings.alarms(summary)
 
 
 def table_html(summary: Summary) -> str:
@@ -113,8 +121,7 @@ def _draw(item: Grid | Figure) -> Markup:
         case Grid():
             return blocks.grid(item)
         case Table():
-            rows = [[Cell(text) for text in row] for row in item.rows]
-            return blocks.grid(Grid(item.title, [Cell(text) for text in item.header], rows, item.caption))
+            return blocks.grid(Grid.of(item))
         case Gallery():
             return blocks.gallery(item, MAX_STRIPS)
     from feint.report import charts  # matplotlib takes longer to import than a page takes to build
@@ -140,7 +147,7 @@ def _warnings(summary: Summary) -> dict[str, str]:
         for text in r.warnings
     ]
     return {
-        text: some((f"{subject(r)} on {r.data}, {attack_and_budget(r)}" for _, r in pairs), between="; ")
+        text: some((f"{r.subject} on {r.data}, {attack_and_budget(r)}" for _, r in pairs), between="; ")
         for text, pairs in grouped(raised, lambda pair: pair[0]).items()
     }
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from feint.core.keys import show_budget
 from feint.core.stats import Estimate
-from feint.core.summary import Metric, Result, Summary
+from feint.core.summary import Comparison, Metric, Result, Summary
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,32 @@ class Measurement:
     def interval(self) -> str:
         low, high = self.estimate.low, self.estimate.high
         if low is None or high is None or low == high:
-            return f"unknown at n = {self.estimate.n:,}"
+            return f"no interval at n = {self.estimate.n:,}"
         return f"{self.metric.show(low)} to {self.metric.show(high)}"
+
+    @property
+    def uncertainty(self) -> str:
+        """The interval, for a sentence."""
+        return self.interval if self.interval.startswith("no") else f"95% interval {self.interval}"
+
+    def _signed(self, change: float) -> str:
+        return ("-" if change < 0 else "+") + self.metric.show(abs(change)).removesuffix("%")
+
+    @property
+    def signed(self) -> str:
+        """As a difference."""
+        return self._signed(self.estimate.value) + " pts" * (self.metric.unit == "percent")
+
+    @property
+    def signed_interval(self) -> str:
+        return " to ".join(
+            self._signed(end) for end in (self.estimate.low, self.estimate.high) if end is not None
+        )
+
+    @property
+    def clear_of_zero(self) -> bool:
+        low, high = self.estimate.low, self.estimate.high
+        return low is not None and high is not None and not low <= 0 <= high
 
     @property
     def merit(self) -> float:
@@ -42,6 +67,9 @@ def reading(summary: Summary, result: Result, name: str | None) -> Measurement |
     for twin in map(summary.measures.get, result.metrics):
         if twin and twin.clean == name and twin.unit != measure.unit:
             measure = measure.model_copy(update={"unit": twin.unit})
+    if result.relative and name == result.headline and not measure.relative and result.source is None:
+        label = measure.without_truth or f"{measure.label} against the clean output"
+        measure = measure.model_copy(update={"label": label, "spoken": None})
     return Measurement(measure, result.metrics[name])
 
 
@@ -77,12 +105,11 @@ def combined(summary: Summary) -> list[Result]:
 
 
 def setting(result: Result) -> tuple[str, str, str, float]:
-    return subject(result), result.data, result.norm, result.eps
+    return result.subject, result.data, result.norm, result.eps
 
 
 def subject(result: Result) -> str:
-    """The model with its defence."""
-    return f"{result.model} with {result.defence}" if result.defence else result.model
+    return result.subject
 
 
 def search_note(result: Result) -> str:
@@ -104,7 +131,19 @@ def full_scale(readings: Iterable[Measurement]) -> float:
 
 def in_sentence(label: str) -> str:
     """A label without its leading capital, unless it starts with an abbreviation."""
-    return label[0].lower() + label[1:] if label[1:2].islower() else label
+    return label[0].lower() + label[1:] if label[1:2].islower() and label[2:3] != "-" else label
+
+
+def spoken(measure: Metric) -> str:
+    return measure.spoken or in_sentence(measure.label)
+
+
+def threat_of(test: Comparison) -> str:
+    return "no attack" if test.attack == "none" else show_budget(test.norm, test.eps)
+
+
+def p_value(test: Comparison) -> str:
+    return f"{test.p_value:.3f}" if test.p_value >= 0.001 else "< 0.001"
 
 
 def heading(label: str) -> str:

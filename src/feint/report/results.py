@@ -16,11 +16,11 @@ from feint.report.reading import (
     metric,
     reading,
     search_note,
-    subject,
 )
 
 Column = tuple[str, list[Cell]]
 
+_PRECISIONS = {"fp32": "float32", "bf16": "bfloat16"}
 _NAMES: dict[str, Callable[[Result], str]] = {
     "Model": lambda result: result.model,
     "Data": lambda result: result.data,
@@ -28,10 +28,14 @@ _NAMES: dict[str, Callable[[Result], str]] = {
 }
 
 
+def shown_results(summary: Summary) -> list[Result]:
+    transferred = [result for result in summary.results if result.source is not None]
+    return [*_with_worst_cases(summary), *summary.context, *transferred]
+
+
 def table(summary: Summary) -> tuple[list[str], list[list[str]]]:
     """The header and rows of the compact results table, as plain text."""
-    transferred = [result for result in summary.results if result.source is not None]
-    results = [*_with_worst_cases(summary), *summary.context, *transferred]
+    results = shown_results(summary)
     names = [
         (title, [Cell(name(result)) for result in results])
         for title, name in _NAMES.items()
@@ -71,7 +75,7 @@ def overviews(summary: Summary) -> list[Grid]:
 
 
 def particulars(summary: Summary) -> list[Grid]:
-    """For each task, every measure and setting of every result."""
+    """For each task, every measure of every result."""
     grids = []
     for task, results in grouped(
         [*summary.results, *summary.context, *summary.proofs], lambda result: result.task
@@ -79,10 +83,14 @@ def particulars(summary: Summary) -> list[Grid]:
         measured = list(dict.fromkeys(name for result in results for name in result.metrics))
         columns = [
             *_measures(summary, results, measured),
-            ("Access", [Cell(result.access or "") for result in results]),
+            ("The attack used", [Cell(result.access or "") for result in results]),
             ("Unknown", [Cell(f"{result.unknown:,}" if result.unknown else "") for result in results]),
-            ("Search precision", [Cell(result.precision or "") for result in results]),
-            ("Settings", [Cell(note=_settings(result), style="prose") for result in results]),
+            ("Searched in", [Cell(_PRECISIONS.get((result.precision or "")[:4], "")) for result in results]),
+            ("Pixels", [Cell("8-bit" * result.quantize) for result in results]),
+            (
+                "Saved in",
+                [Cell(note="\n".join(result.folders.values()), style="prose") for result in results],
+            ),
         ]
         grids.append(_grid(heading(task), results, columns))
     return grids
@@ -96,16 +104,18 @@ def _with_worst_cases(summary: Summary) -> list[Result]:
 
 def _threats(results: Sequence[Result]) -> list[Column]:
     attacks = [
-        Cell("worst case" + search_note(result), result.attack, style="strong")
+        Cell(attack_name(result), result.attack, style="strong")
         if result.role == "worst"
-        else Cell(_attack(result))
+        else Cell(attack_name(result))
         for result in results
     ]
     budgets = [Cell(result.budget if attacked(result) else "", style="whole") for result in results]
     return [("Attack", attacks), ("Budget", budgets)]
 
 
-def _attack(result: Result) -> str:
+def attack_name(result: Result) -> str:
+    if result.role == "worst":
+        return "worst case" + search_note(result)
     if result.source is not None:
         return f"{result.attack} made on {result.source}"
     return result.attack + search_note(result) + ", unaware of the defence" * (result.role == "unaware")
@@ -119,10 +129,7 @@ def _headlines(summary: Summary, results: Sequence[Result]) -> list[Column]:
     figures = [headline(summary, r) if attacked(r) else clean(summary, r) for r in results]
     cells = [Cell.of(figure, "strong") if figure else INCONCLUSIVE for figure in figures]
     before = [Cell.of(clean(summary, result) if attacked(result) else None) for result in results]
-    labels = [
-        heading(figure.metric.label) + " (against clean output)" * result.relative if figure else ""
-        for result, figure in zip(results, figures, strict=True)
-    ]
+    labels = [heading(figure.metric.label) if figure else "" for figure in figures]
     if not _alike(results):
         return [("Measure", [Cell(label) for label in labels]), ("Clean", before), ("Result", cells)]
     named = [(not attacked(result), label) for result, label in zip(results, labels, strict=True) if label]
@@ -156,21 +163,26 @@ def _count(summary: Summary, result: Result) -> Cell:
     return Cell(f"{figure.estimate.n if figure else result.n:,}")
 
 
-def _cost(result: Result) -> Cell:
-    cost = result.cost
+def seconds(result: Result) -> str:
     if result.role == "worst" or not attacked(result):
-        return Cell()
-    time = f"{cost.seconds:.1f} s" if cost.seconds < 600 else f"{cost.seconds / 60:,.0f} min"
-    return Cell(time, f"{cost.forward:,} + {cost.backward:,}")
+        return ""
+    return (
+        f"{result.cost.seconds:.1f} s"
+        if result.cost.seconds < 600
+        else f"{result.cost.seconds / 60:,.0f} min"
+    )
 
 
-def _settings(result: Result) -> str:
-    settings = {**result.settings, "quantize": result.quantize}
-    return ", ".join(f"{key}={value}" for key, value in settings.items() if value is not None)
+def _cost(result: Result) -> Cell:
+    return (
+        Cell(time, f"{result.cost.forward:,} + {result.cost.backward:,}")
+        if (time := seconds(result))
+        else Cell()
+    )
 
 
 def _about(result: Result) -> str:
-    return f"{subject(result)} on {result.data}"
+    return f"{result.subject} on {result.data}"
 
 
 def _filled(columns: Sequence[Column]) -> list[Column]:

@@ -5,31 +5,55 @@ Only the manifest and the store are read: no model or data set is loaded.
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import get_args
 
 import numpy as np
 
+from feint.core.advice import assumed, sound
 from feint.core.attacks.verdict import too_many, unknown_summary
 from feint.core.figures import Figure
 from feint.core.grouping import grouped
-from feint.core.keys import ThreatKey
-from feint.core.stats import bootstrap, sign_test
-from feint.core.summary import BLACK_BOX, Comparison, Cost, Result, Role, Summary, least_access
+from feint.core.keys import PartKey, ThreatKey
+from feint.core.summary import BLACK_BOX, ClassResult, Comparison, Cost, Result, Role, Summary, least_access
 from feint.core.task import Finished, Record
 from feint.runs import corrupted
 from feint.runs.manifest import JobSpec, RunManifest
+from feint.runs.pairing import compared, differences, pairs_of
 from feint.runs.proofs import Proofs
 from feint.runs.store import Store, Totals
 from feint.tasks import get_task
 
-ALL_PAIRS_UP_TO = 8
-"""With more models, each is compared with the first only."""
+MOST_CLASSES = 1000
+
+
+@dataclass
+class Headline:
+    """A worst case or, where nothing was attacked, a clean result."""
+
+    finished: Finished
+    job: JobSpec
+    attacks: frozenset[PartKey]
+
+    @property
+    def setting(self) -> object:
+        """Headlines compare only where this is equal."""
+        return (
+            self.finished.result.data,
+            self.job.key.threat,
+            *self.job.goal.items(),
+            self.finished.result.headline,
+        )
+
+
+def results_of(manifest: RunManifest, store: Store) -> list["StudyResults"]:
+    return [StudyResults(jobs, store) for jobs in grouped(manifest.jobs, lambda job: job.study).values()]
 
 
 def aggregate(manifest: RunManifest, store: Store) -> tuple[Summary, list["StudyResults"]]:
-    studies = [StudyResults(jobs, store) for jobs in grouped(manifest.jobs, lambda job: job.study).values()]
-    worst = [list(study.worst_cases()) for study in studies]
+    studies = results_of(manifest, store)
+    worst = [[each.finished.result for each in study.worst_cases] for study in studies]
     proofs = [each for study, own in zip(studies, worst, strict=True) for each in study.brackets(own)]
     means = [result for study in studies for result in study.corruption_means()]
     summary = Summary(
@@ -41,6 +65,7 @@ def aggregate(manifest: RunManifest, store: Store) -> tuple[Summary, list["Study
         corruptions=[result for study in studies for result in study.of_role("corruption")],
         corruption_means=means,
         comparisons=[comparison for study in studies for comparison in study.comparisons()],
+        differences=[difference for study in studies for difference in study.differences()],
         measures={
             name: metric
             for study in studies
@@ -70,6 +95,17 @@ class StudyResults:
                 result = corrupted.as_corrupted(result, self.task) if job.role == "corruption" else result
                 self.finished[job.id] = Finished(result, partial(self.records, job), totals.strips)
         self.jobs = [job for job in jobs if job.id in self.finished]
+        self.worst_cases = list(self._worst_cases())
+        clean = [
+            Headline(self.finished[job.id], job, frozenset()) for job in self._scored() if not job.attacks
+        ]
+        self.headlines = (
+            [each for each in self.worst_cases if each.finished.result.headline]
+            if self.worst_cases
+            else clean
+        )
+        for each in self.headlines:
+            self._add_classes(each.finished)
 
     @staticmethod
     def _attack_on_victim(job: JobSpec) -> object:
@@ -122,7 +158,7 @@ class StudyResults:
             *job.notes,
             *totals.warnings,
             *(
-                f"{len(some)} of {len(records)} {self.task.unit} were left out: {r}."
+                sound(f"{len(some)} of {len(records)} {self.task.unit} were left out: {r}.")
                 for r, some in left_out.items()
             ),
             *(self.task.caveats(scored) if scored else ()),
@@ -131,21 +167,23 @@ class StudyResults:
         headline = self.task.transfer_metric if transfers else next(iter(metrics), None)
         if inconclusive:
             metrics = {name: value for name, value in metrics.items() if name.startswith("clean_")}
-            advice = "; try `auto`" if "gradient" in inconclusive and key.attack.name != "auto" else ""
-            warnings.append(f"Inconclusive: {inconclusive}{advice}.")
+            untried = "gradient" in inconclusive and key.attack.name != "auto"
+            remedy = "try `auto`" if untried else "mend that, and run again"
+            warnings.append(f"Inconclusive: {inconclusive}. There is no figure to trust; {remedy}.")
         elif unknown:
-            warnings.append(f"{why}; they are not counted as robust.")
+            warnings.append(sound(f"{why}; they are not counted as robust."))
         used = least_access(record.get("access") for record in scored)
         caps = [record.get("cap") for record in scored]
         cap = key.threat.cap or (max(filter(None, caps)) if caps and all(caps) else None)
         if any(caps) and not key.threat.cap:
-            warnings.append(f"{job.attack} capped each value's change; `cap=1` searches the whole budget.")
+            fact = f"{job.attack} capped each value's change."
+            warnings.append(assumed(fact, "give `cap=1`, which searches the whole budget"))
         return Result(
             task=self.task.name,
-            model=key.model,
-            data=key.data,
-            defence=job.defence,
-            attack=job.attack,
+            model=job.name_of("model"),
+            data=job.name_of("data"),
+            defence=job.name_of("defence") or None,
+            attack=job.name_of("attack"),
             norm=key.threat.norm,
             eps=key.threat.eps,
             n=len(records),
@@ -165,6 +203,7 @@ class StudyResults:
             relative=not job.labelled or bool(headline and self.task.metrics[headline].relative),
             settings=job.settings | ({"cap": cap} if "cap" in job.settings else {}),
             precision=totals.precision,
+            folders={} if inconclusive else job.folders,
         )
 
     def of_role(self, *roles: str) -> list[Result]:
@@ -182,7 +221,20 @@ class StudyResults:
             if mean := corrupted.mean_of([self.finished[job.id].result for job in jobs], on_imagenet):
                 yield mean
 
-    def worst_cases(self) -> Iterator[Result]:
+    def _add_classes(self, finished: Finished) -> None:
+        def merit(each: ClassResult) -> list[float]:
+            return [self.sign * figure.value for figure in (each.attacked, each.clean) if figure]
+
+        result, records = (
+            finished.result,
+            [record for record in finished.records() if "left_out" not in record],
+        )
+        result.class_kind = self.task.class_kind(records)
+        result.classes = sorted(self.task.by_class(records, attacked=result.attack != "none"), key=merit)[
+            :MOST_CLASSES
+        ]
+
+    def _worst_cases(self) -> Iterator[Headline]:
         """Each example's worst case over everything that was verified inside each threat."""
         attacked = (job for job in self.jobs if job.attacks)
         for jobs in grouped(
@@ -192,25 +244,35 @@ class StudyResults:
             for threat, own in grouped(direct, lambda job: job.key.threat).items():
                 yield self._worst_case(threat, own, jobs)
 
-    def _worst_case(self, threat: ThreatKey, own: list[JobSpec], jobs: list[JobSpec]) -> Result:
+    def _worst_case(self, threat: ThreatKey, own: list[JobSpec], jobs: list[JobSpec]) -> Headline:
         results = [self.finished[job.id].result for job in own]
         sound = [job for job, result in zip(own, results, strict=True) if not result.inconclusive]
+        # The examples are those of the first, and a trained attack leaves out some that the others met.
+        sound.sort(key=lambda job: (job.access == "transfer", -job.count))
         failed = [result for result in results if result.inconclusive]
+
+        def pool() -> list[Record]:
+            first = self.records(sound[0])
+            sets = [self.proofs.records(job) if job in sound else self._inside(threat, job) for job in jobs]
+            return self._worst([first, *sets, map(self.task.unattacked, first)])
+
         if failed and not any(job.key.attack.name == "auto" for job in sound):
             worst = failed[0].model_copy()  # what the others left standing proves nothing
         else:
-            first = self.records(sound[0])
-            sets = [self.proofs.records(job) if job in sound else self._inside(threat, job) for job in jobs]
-            pooled = self._worst([first, *sets, map(self.task.unattacked, first)])
-            alone = self.finished[sound[0].id].result
-            worst = alone.model_copy() if pooled == first else self._result(sound[0], pooled, Totals())
+            pooled, alone = pool(), self.finished[sound[0].id].result
+            worst = (
+                alone.model_copy()
+                if pooled == self.records(sound[0])
+                else self._result(sound[0], pooled, Totals())
+            )
             self._no_better_than_its_parts(worst, [self.finished[job.id].result for job in sound])
         worst.role, worst.attack = "worst", " + ".join(result.attack for result in results)
         worst.cost = sum((result.cost for result in results), Cost())
         worst.settings = results[0].settings if len(results) == 1 else {}
         worst.black_box = any(result.black_box for result in results)
         worst.access = least_access([result.access for result in results], most=not worst.black_box)
-        return worst
+        worst.folders = {}
+        return Headline(Finished(worst, pool, []), own[0], frozenset(job.key.attack for job in own))
 
     def brackets(self, worst_cases: Sequence[Result]) -> Iterator[Result]:
         """Each proof with the worst case of its threat as its headline. That worst case gains its figures."""
@@ -239,39 +301,36 @@ class StudyResults:
 
     def comparisons(self) -> Iterator[Comparison]:
         for group in grouped(self._scored(), lambda job: job.key.model_copy(update={"model": ""})).values():
-            if len(group) < 2:
-                continue
-            scores = {
-                job.id: {r["example"]: s for r in self.records(job) if (s := self.task.score(r)) is not None}
-                for job in group
-            }
-            pairs = (
-                itertools.combinations(group, 2)
-                if len(group) <= ALL_PAIRS_UP_TO
-                else ((group[0], job) for job in group[1:])
-            )
-            for first, second in pairs:
-                ours, theirs = scores[first.id], scores[second.id]
-                differences = np.array(
-                    [score - theirs[example] for example, score in ours.items() if example in theirs]
-                )
-                if len(differences):
-                    result = self.finished[first.id].result
-                    yield Comparison(
-                        **result.model_dump(include={"data", "defence", "attack", "norm", "eps"}),
-                        metric=result.headline,
-                        first=first.key.model,
-                        second=second.key.model,
-                        difference=bootstrap(differences),
-                        p_value=sign_test(int((differences > 0).sum()), int((differences < 0).sum())),
-                    )
+            rivals = [_loaded(self.finished[job.id]) for job in group] if len(group) > 1 else []
+            for first, second in pairs_of(len(rivals)):
+                if comparison := compared(self.task, rivals[first], rivals[second]):
+                    yield comparison
+
+    def differences(self) -> Iterator[Comparison]:
+        for rivals in grouped(self.headlines, lambda each: (each.setting, each.attacks)).values():
+            if len(rivals) > 1:
+                yield from differences(self.task, [_loaded(each.finished) for each in rivals])
 
     def figures(self) -> Iterator[Figure]:
+        shown = (
+            job
+            for job in self.jobs
+            if job.role in ("direct", "transfer") and self.finished[job.id].result.headline
+        )
+        for data, jobs in grouped(shown, lambda job: job.name_of("data")).items():
+            for figure in self.task.overview([self.finished[job.id] for job in jobs]):
+                figure.section = f"Overview of {data}"
+                yield figure
         for group in grouped(self._scored(), lambda j: (j.key.model, j.key.defence, j.key.data)).values():
             for figure in self.task.figures([self.finished[job.id] for job in group]):
-                figure.section = figure.section or f"{group[0].victim} on {group[0].key.data}"
+                figure.section = figure.section or group[0].title
                 yield figure
         for jobs in self._under_corruptions():
             figure = corrupted.gallery([self.finished[job.id] for job in jobs])
-            figure.section = f"{jobs[0].victim} on {jobs[0].key.data}"
+            figure.section = jobs[0].title
             yield figure
+
+
+def _loaded(finished: Finished) -> Finished:
+    """For records that are read several times."""
+    return replace(finished, records=cache(finished.records))

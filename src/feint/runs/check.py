@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from tabulate import tabulate
-
 from feint.core.grouping import grouped
 from feint.core.randomness import derive_seed
 from feint.core.stats import Estimate
+from feint.core.tables import text_table
 from feint.core.task import Record
 from feint.core.text import printable
 from feint.runs.plan import Job, check_size, list_jobs
@@ -40,8 +39,8 @@ class Check:
         facts = [[printable(cell) for cell in row] for row in (self.facts | costs).items()]
         examples = [list(map(printable, row)) for row in self.examples]
         parts = (
-            tabulate(facts, tablefmt="plain", disable_numparse=True),
-            tabulate(examples, ["Example", "Label", "Answer"], disable_numparse=True),
+            text_table([], facts),
+            text_table(["Example", "Label", "Answer"], examples),
             "\n".join(f"Note: {printable(warning)}" for warning in self.warnings),
         )
         return "\n\n".join(filter(None, parts))
@@ -64,8 +63,8 @@ def understood(worker: Worker, job: Job) -> dict[str, str]:
         count += f", {job.spec.count:,} of them used"
     return {
         "Task": task.name,
-        "Model": f"{job.victim.model}, on {worker.device}",
-        "Data": f"{job.data}, {count}" + ", without ground truth" * (not data.labelled),
+        "Model": f"{job.spec.name_of('model')}, on {worker.device}",
+        "Data": f"{job.spec.name_of('data')}, {count}" + ", without ground truth" * (not data.labelled),
     } | task.describe(worker.model(job.victim.model), data)
 
 
@@ -104,6 +103,7 @@ def check_study(study: Study) -> Check:
             "corruptions": [],
             "mask": None,
             "transfer": False,
+            "save_video": False,
             "eps": [],
             "norm": None,
         }
@@ -163,8 +163,8 @@ def _gradients(result: ShardResult) -> tuple[bool, str]:
 
 
 def _title(job: Job) -> str:
-    behind = f" behind {job.spec.defence}" if job.spec.defence else ""
-    return f"{job.spec.attack}{behind}" + f" at {job.spec.key.threat.label}" * job.spec.attacks
+    behind = f" behind {job.spec.name_of('defence')}" if job.spec.defence else ""
+    return f"{job.spec.name_of('attack')}{behind}" + f" at {job.spec.key.threat.label}" * job.spec.attacks
 
 
 def _seconds(job: Job, clean: float, step: float | None) -> tuple[float, float] | None:

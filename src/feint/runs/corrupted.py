@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from statistics import fmean
 
+from feint.core.advice import assumed
 from feint.core.figures import Gallery, Picture, Strip
 from feint.core.grouping import grouped
 from feint.core.stats import Estimate
@@ -13,6 +14,10 @@ from feint.core.task import Finished, Task
 from feint.corruptions.base import SEVERITIES
 from feint.corruptions.choices import ALEXNET_ERRORS
 
+FROST = assumed(
+    "frost is generated, as a stand-in for ImageNet-C's photographs, so its figures differ from theirs.",
+    "evaluate ImageNet-C's own files",
+)
 MCE = Metric(label="mCE", better="lower", unit="percent")
 
 
@@ -48,16 +53,13 @@ def as_corrupted(result: Result, task: Task) -> Result:
     }
     headline = next(iter(metrics), None)
     metrics |= {name: figure for name, figure in result.metrics.items() if name.startswith("clean_")}
-    stand_in = [
-        "frost is generated, as a stand-in for ImageNet-C's photographs, so its figures differ from theirs."
-    ]
     return result.model_copy(
         update={
             "metrics": metrics,
             "headline": headline,
             "norm": "severity",
             "eps": result.settings["severity"],
-            "warnings": result.warnings + stand_in * (result.attack == "frost"),
+            "warnings": result.warnings + [FROST] * (result.attack == "frost"),
         }
     )
 

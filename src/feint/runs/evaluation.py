@@ -4,12 +4,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors.torch import load_file
 from tabulate import tabulate
+from torch import Tensor
 
 from feint import report
-from feint.core.errors import import_extra
+from feint.core.errors import InputError, import_extra
+from feint.core.io.files import entries, safe_name
 from feint.core.stats import Estimate
-from feint.core.summary import PROVED, REPORT_FILE, Cost, Result, Summary
+from feint.core.summary import PROVED, REPORT_FILE, ClassResult, Cost, Result, Summary
+from feint.report.documents import in_markdown
 from feint.runs.gate import check_gates, worst_result
 
 
@@ -55,6 +59,19 @@ class Evaluation:
         )
 
     @property
+    def classes(self) -> list[ClassResult]:
+        """The figures by class behind `metrics`, the weakest first."""
+        return worst_result(self.summary).classes
+
+    def tensors(self, result: int | Result = 0) -> dict[str, Tensor]:
+        """The inputs that one of `results` was judged on, by example, from a run with `save_tensors`."""
+        folders = (self.results[result] if isinstance(result, int) else result).folders
+        if self.folder is None or "tensors" not in folders:
+            raise InputError("this result has no tensors; run an attack with `out` and save_tensors=True")
+        files = entries(self.folder / "tensors" / safe_name(Path(folders["tensors"]).name))
+        return {name: pixels for path in files for name, pixels in load_file(path).items()}
+
+    @property
     def cost(self) -> Cost:
         return sum((result.cost for result in self._all), Cost())
 
@@ -77,7 +94,7 @@ class Evaluation:
 
     def to_markdown(self) -> str:
         header, rows = report.table(self.summary)
-        cells = [["".join(f"\\{c}" if c in "\\|`*_<[" else c for c in cell) for cell in row] for row in rows]
+        cells = [list(map(in_markdown, row)) for row in rows]
         return tabulate(cells, header, "github", disable_numparse=True)
 
     def to_latex(self) -> str:
@@ -88,10 +105,4 @@ class Evaluation:
         return report.table_html(self.summary)
 
     def __repr__(self) -> str:
-        header, rows = report.table(self.summary)
-        tables = [("", header, rows), *report.corruption_tables(self.summary)]
-        shown = (
-            f"{title}\n{tabulate(rows, header, disable_numparse=True)}\n".lstrip()
-            for title, header, rows in tables
-        )
-        return "\n".join([*shown, *report.verdict(self.summary)])
+        return "\n\n".join([*report.text_tables(self.summary), "\n".join(report.verdict(self.summary))])

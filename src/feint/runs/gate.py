@@ -10,7 +10,7 @@ from feint.core.errors import InputError, unknown
 from feint.core.parts import parse_number
 from feint.core.summary import CORRUPTED, PROVED, Metric, Result, Summary
 from feint.core.task import Task
-from feint.report.reading import attack_and_budget, attacked, subject
+from feint.report.reading import attack_and_budget, attacked
 from feint.runs.corrupted import MCE, measures
 from feint.runs.study import Study
 
@@ -138,7 +138,7 @@ def _check(gate: Gate, summary: Summary) -> tuple[bool, str]:
     where = f"on {result.data} (n = {figure.n:,})" + (
         "" if clean else f", under {attack_and_budget(result)},"
     )
-    found = f"{metric.label} of {subject(result)} {where} is {metric.show(figure.value)}"
+    found = f"{metric.label} of {result.subject} {where} is {metric.show(figure.value)}"
     if not _SIGNS[gate.sign](figure.value, gate.bound):
         return (
             False,
@@ -150,7 +150,7 @@ def _check(gate: Gate, summary: Summary) -> tuple[bool, str]:
         return False, f"{undecided}: without an attack there is no change to measure"
     if not clean and (weak := next((each for each, _ in figures if each.black_box), None)):
         return False, (
-            f"{undecided}: {weak.attack} got no gradient from {subject(weak)} and ran a black-box search, "
+            f"{undecided}: {weak.attack} got no gradient from {weak.subject} and ran a black-box search, "
             "which overstates robustness. To gate on that threat, name a black-box attack"
         )
     return True, f"{found}, which meets the gate of {gate.sign} {metric.show(gate.bound)}"

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -44,6 +44,22 @@ class JobSpec(BaseModel):
     """The examples that it covers."""
     labelled: bool = True
     notes: list[str] = []
+    names: dict[str, str] = {}
+    """What the results call its ``model``, ``data``, ``attack`` or ``defence``, where that differs."""
+    saves: list[str] = []
+
+    def name_of(self, what: Literal["model", "data", "attack", "defence"]) -> str:
+        return self.names.get(what) or getattr(self.key if what in ("model", "data") else self, what) or ""
+
+    @property
+    def folders(self) -> dict[str, str]:
+        return {kind: f"{kind}/{self.folder_name}" for kind in self.saves}
+
+    @property
+    def title(self) -> str:
+        """The model with its defence, and the data."""
+        behind = f" with {self.name_of('defence')}" if self.defence else ""
+        return f"{self.name_of('model')}{behind} on {self.name_of('data')}"
 
     @property
     def attacks(self) -> bool:
@@ -68,11 +84,12 @@ class JobSpec(BaseModel):
         )
         budget += f" at severity {self.settings['severity']}" if self.role == "corruption" else ""
         origin = f" from {key.source}" if key.source else ""
-        return f"{self.attack}{budget}{origin} on {self.victim}, {key.data}"
+        return f"{self.name_of('attack')}{budget}{origin} against {self.title}"
 
     @property
     def folder_name(self) -> str:
-        words = f"{self.victim} {self.attack} {self.key.threat.eps:.3g}"
+        strength = self.settings["severity"] if self.role == "corruption" else self.key.threat.eps
+        words = f"{self.victim} {self.attack} {strength:.3g}"
         return safe_name(
             f"{''.join(c if c.isalnum() or c in '._' else '-' for c in words)[-80:]}-{self.id[:6]}"
         )

@@ -8,7 +8,7 @@ from typing import Any
 from feint.core.figures import FIGURES, FIGURES_FILE, Figure
 from feint.core.io.files import replacing, write_text
 from feint.core.summary import EXAMPLES_FILE, SUMMARY_FILE, Summary
-from feint.core.text import printable
+from feint.core.text import spreadsheet_cell
 from feint.runs.aggregate import StudyResults
 
 
@@ -42,11 +42,4 @@ def _write_examples(path: Path, studies: Sequence[StudyResults]) -> None:
     ):
         writer = csv.DictWriter(file, columns)
         writer.writeheader()
-        writer.writerows({key: _cell(value) for key, value in row.items()} for row in rows())
-
-
-def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    if not isinstance(value, str):
-        return value
-    return "'" * value.lstrip(" ").startswith(tuple("=+-@\t\r\n")) + printable(value)
+        writer.writerows({key: spreadsheet_cell(value) for key, value in row.items()} for row in rows())

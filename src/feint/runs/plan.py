@@ -19,17 +19,23 @@ from feint.core.errors import InputError, unknown
 from feint.core.grouping import grouped
 from feint.core.io.masks import read_mask
 from feint.core.keys import PartKey
-from feint.core.parts import Choice, Part
+from feint.core.parts import Choice, Part, split_choice
 from feint.core.summary import Role
 from feint.core.task import Certifier, Defence, Task
 from feint.core.threats import Linf, Threat
 from feint.core.user_code import state_digest
 from feint.corruptions import Corruption
+from feint.defences.modules import as_defence
 from feint.runs.manifest import JobKey, JobSpec
+from feint.runs.saving import kinds_saved
 from feint.runs.study import Study
 from feint.tasks import defences_of
 
 MAX_JOBS = 10_000
+_PLAIN_TYPES = {
+    *("Sequential", "Classifier", "function", "method", "partial", "RecursiveScriptModule", "GraphModule"),
+    *("tuple", "list", "Tensor", "ndarray", "Dataset", "TensorDataset", "Subset", "DataLoader"),
+}
 
 
 @dataclass(frozen=True)
@@ -66,19 +72,40 @@ class Job:
     def subject(self) -> str:
         return f"{self.data} on {self.source.model}"
 
-    @property
-    def saves_images(self) -> bool:
-        return self.spec.role == "direct" and self.spec.attacks
 
-
-def sweep(choices: Sequence[Choice]) -> Iterator[Choice]:
+def sweep(choices: Sequence[Choice]) -> Iterator[tuple[Choice, "Naming"]]:
     """A table whose values are lists stands for every combination of them."""
     for choice in choices:
-        if isinstance(choice, dict):
-            for values in itertools.product(*map(_values, choice.values())):
-                yield dict(zip(choice, values, strict=True))
-        else:
-            yield choice
+        table = split_choice(choice) if isinstance(choice, str) and "label=" in choice else choice
+        if not isinstance(table, dict):
+            yield choice, Naming()
+            continue
+        swept = [
+            key
+            for key, value in table.items()
+            if len(_values(value)) > 1 and key not in ("label", "eps", "norm")
+        ]
+        for values in itertools.product(*map(_values, table.values())):
+            one = dict(zip(table, values, strict=True))
+            yield one, Naming(one.pop("label", None), swept)
+
+
+@dataclass(frozen=True)
+class Naming:
+    """What a study says of how a part is called."""
+
+    label: object = None
+    swept: Sequence[str] = ()
+
+    def of(self, part: Part) -> str | None:
+        """None where the part's own label will do. A swept option is shown even at its default."""
+        swept = [key.lower().replace("-", "_") for key in self.swept]
+        if self.label is None:
+            return shown if (shown := part.label_with(swept)) != part.label else None
+        if "none" in (part.name, str(self.label).strip().lower() or "none"):
+            raise InputError("'none' takes no label, and is not one")
+        own = [part.name] * ("name" in swept) + list(filter(None, [part.typed(swept)]))
+        return " ".join([str(self.label), *own, *["(grey)"] * getattr(part, "grey", False)])
 
 
 def _values(value: Any) -> list[Any]:
@@ -125,16 +152,20 @@ def _located(choice: Choice, study: Study) -> Choice:
     )
 
 
-def attacks_of(study: Study, task: Task) -> list[tuple[Attack, Threat]]:
+def attacks_of(study: Study, task: Task) -> list[tuple[Attack, Threat, Naming]]:
     given = [
-        task.attacks.create(_located(c, study)).beside(study.folder) for c in sweep(study.chosen_attacks)
+        (task.attacks.create(_located(choice, study)).beside(study.folder), naming)
+        for choice, naming in sweep(study.chosen_attacks)
     ]
-    if any(attack.name != "none" and not isinstance(attack, Trained) for attack in given):
-        given = [_with_own_budget(attack, study.norm or Linf.norm) for attack in given]
-    attacks = [each for attack in given for each in (attack, attack.baseline) if each]
-    if study.mask is not None and all(attack.name == "none" for attack in attacks) and not study.certify:
+    if any(attack.name != "none" and not isinstance(attack, Trained) for attack, _ in given):
+        given = [(_with_own_budget(attack, study.norm or Linf.norm), naming) for attack, naming in given]
+    if study.mask is not None and all(attack.name == "none" for attack, _ in given) and not study.certify:
         raise InputError("--mask confines an attack, and there is none; leave it out")
-    return [(attack, threat) for attack in attacks for threat in _threats(attack, study, task)]
+    given = [(task.for_video(attack) if study.save_video else attack, naming) for attack, naming in given]
+    attacks = [(each, naming) for attack, naming in given for each in (attack, attack.baseline) if each]
+    return [
+        (attack, threat, naming) for attack, naming in attacks for threat in _threats(attack, study, task)
+    ]
 
 
 def _with_own_budget(attack: Attack, norm: str) -> Attack:
@@ -154,12 +185,13 @@ def _threats(attack: Attack, study: Study, task: Task) -> list[Threat]:
     return [replace(threat, mask=mask) for threat in threats]
 
 
-def corruptions_of(study: Study, task: Task) -> list[tuple[Attack, Threat]]:
+def corruptions_of(study: Study, task: Task) -> list[tuple[Attack, Threat, Naming]]:
     parts = [
-        part for choice in sweep(study.corruptions) for part in corruptions.chosen(_located(choice, study))
+        part for choice, _ in sweep(study.corruptions) for part in corruptions.chosen(_located(choice, study))
     ]
     return [
-        (part.for_positions() if task.has_positions else part, Linf(1.0, study.on_grid)) for part in parts
+        (part.for_positions() if task.has_positions else part, Linf(1.0, study.on_grid), Naming())
+        for part in parts
     ]
 
 
@@ -188,18 +220,45 @@ def _namesakes(parts: Iterable[Part | None]) -> dict[int, int]:
     return numbers
 
 
+def _labels(parts: Sequence[tuple[Part | None, Naming]]) -> dict[int, str]:
+    """By `id`, the names that a study gives."""
+    labelled = [(part, label) for part, naming in parts if part and (label := naming.of(part))]
+    everyone = labelled + [(part, part.label) for part, naming in parts if part and not naming.of(part)]
+    for label, own in grouped(everyone, lambda pair: pair[1]).items():
+        if len({part.key for part, _ in own}) > 1 and any(label == given for _, given in labelled):
+            raise InputError(f"several are labelled '{label}'; give each its own label")
+    return {id(part): label for part, label in labelled}
+
+
+def _unnamed(study: Study) -> dict[str, str]:
+    """An object from Python goes by its type, which may say nothing."""
+    return {
+        what: f"your {what}"
+        for what, (spec, *others) in (("model", study.models), ("data", study.data))
+        if not others and not spec.name and spec.label in _PLAIN_TYPES
+    }
+
+
 def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
     attacks = attacks_of(study, task) + corruptions_of(study, task)
-    defences = [
-        None if str(choice).lower() == "none" else defences_of(task).create(_located(choice, study))
-        for choice in sweep(study.defences or ["none"])
+    named = [
+        (
+            None
+            if str(choice).lower() == "none"
+            else defences_of(task).create(as_defence(_located(choice, study))),
+            naming,
+        )
+        for choice, naming in sweep(study.defences or ["none"])
     ]
+    defences = [defence for defence, _ in named]
     certifier = certifier_of(study, task)
     smoothed = bool(certifier and certifier.defence)
     if certifier:
-        attacks += [(certifier, threat) for threat in _threats(certifier, study, task)]
+        attacks += [(certifier, threat, Naming()) for threat in _threats(certifier, study, task)]
         defences = [certifier.defence] if smoothed else defences
-    numbers = _namesakes(attack for attack, _ in attacks) | _namesakes(defences)
+    numbers = _namesakes(attack for attack, *_ in attacks) | _namesakes(defences)
+    labels = _labels([(attack, naming) for attack, _, naming in attacks]) | _labels(named)
+    unnamed = _unnamed(study)
     models = [model.label for model in study.models]
     sources = study.sources
     if task.has_state and any(len(group) > 1 for group in sources.values()):
@@ -239,10 +298,13 @@ def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
             goal=run.scope,
             access=run.access,
         )
+        shown = {"attack": labels.get(id(attack)), "defence": labels.get(id(victim.defence))}
+        spec.names = unnamed | {what: name for what, name in shown.items() if name}
+        spec.saves = kinds_saved(study, task, spec)
         return Job(spec, victim, source, run, threat, limit)
 
     jobs = []
-    for model, data, defence, (attack, threat) in itertools.product(models, study.data, defences, attacks):
+    for model, data, defence, (attack, threat, _) in itertools.product(models, study.data, defences, attacks):
         victim, bare = Victim(model, defence, numbers.get(id(defence), 0)), Victim(model)
         job, clean = partial(planned, data.label, attack, threat), attack.name == "none"
         limit = study.limit if clean else attack_limit

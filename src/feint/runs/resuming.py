@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from feint.core import plugins, user_code
 from feint.core.engine.admission import agree, behaviour
@@ -21,7 +22,17 @@ from feint.runs.store import Store
 from feint.runs.worker import Worker
 from feint.tasks import named_task
 
-_SETTINGS = {"seed", "limit", "attack_limit", "transfer_limit", "quantize", "save_images", "precision"}
+_SETTINGS = {
+    "seed",
+    "limit",
+    "attack_limit",
+    "transfer_limit",
+    "quantize",
+    "save_images",
+    "save_tensors",
+    "save_video",
+    "precision",
+}
 
 
 def add_fingerprints(manifest: RunManifest, workers: Sequence[Worker], jobs: Sequence[Job]) -> None:
@@ -67,6 +78,9 @@ def _facts(workers: Sequence[Worker], jobs: Sequence[Job]) -> Iterator[tuple[str
         yield from _code(label, part)
         if function := getattr(part, "source", None):
             yield f"the function of {label}", user_code.source_digest(function)
+            if is_module := isinstance(function, nn.Module):
+                yield f"the weights of {label}", weights_digest(function)
+            yield f"a value that {label} holds", user_code.state_digest(function, floats_only=is_module)
         # A key leaves defaults out, and a later release may have other ones.
         for name, value in part.settings.items():
             yield f"the {name} of {label}", value

@@ -9,15 +9,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    Progress,
-    TaskProgressColumn,
-    TextColumn,
-    TimeElapsedColumn,
-    TimeRemainingColumn,
-)
 
 from feint import tasks, training
 from feint.core.errors import InputError
@@ -34,7 +25,9 @@ from feint.runs.gate import gates_of
 from feint.runs.manifest import RunManifest, read_manifest
 from feint.runs.outputs import write_tables
 from feint.runs.plan import Job, attacks_of, certifier_of, check_size, corruptions_of, list_jobs
+from feint.runs.progress import progress_bar
 from feint.runs.resuming import add_fingerprints, check_same_study
+from feint.runs.saving import finish_videos
 from feint.runs.schedule import assign_examples, pending, proof_items
 from feint.runs.store import ShardResult, Store
 from feint.runs.study import Study
@@ -47,8 +40,8 @@ def run_studies(
     """Run into the folder `out`, or without one keep nothing. The first study says where work is done."""
     for study in studies:
         check_size(study)
-        if out is None and (study.save_images or any(model.train is not None for model in study.models)):
-            raise InputError("saving images and training need a run folder; give `out`")
+        if out is None and (study.saves or any(model.train is not None for model in study.models)):
+            raise InputError("saving and training need a run folder; give `out`")
         if task := tasks.named_task(study.models[0].model):
             attacks_of(study, task)  # a slip in an attack should not wait for a download or a training run
             certifier_of(study, task)
@@ -128,12 +121,13 @@ def _conclude(manifest: RunManifest, store: Store, workers: Sequence[Worker], ou
     if out is None:
         return summary
     for worker, study in zip(workers, studies, strict=True):
-        for job in (
-            job for job in study.jobs if job.role == "direct" and study.finished[job.id].result.headline
-        ):
-            study.task.export(study.records(job), out / "results" / job.folder_name)
-            if worker.study.save_images and job.attacks:
-                worker.data(job.key.model, job.key.data).finish_saving(out / "images" / job.folder_name)
+        for job in (job for job in study.jobs if study.finished[job.id].result.headline):
+            if "results" in job.folders:
+                study.task.export(study.records(job), out / job.folders["results"])
+            if "images" in job.folders:
+                worker.data(job.key.model, job.key.data).finish_saving(out / job.folders["images"])
+            if "videos" in job.folders and study.finished[job.id].result.n >= job.count:
+                finish_videos(out / job.folders["videos"], worker.data_specs[job.key.data].path)
     write_tables(out, summary, studies)
     write_report([out], out / REPORT_FILE)
     return summary
@@ -183,14 +177,7 @@ def _work(
             if open_jobs := [job for job in item.jobs if job.spec.id not in inconclusive]:
                 yield replace(item, jobs=open_jobs)
 
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        TaskProgressColumn(),
-        TimeElapsedColumn(),
-        TimeRemainingColumn(),
-    )
-    with Progress(*columns, console=Console(stderr=True), disable=not (show and items)) as bar:
+    with progress_bar(show and bool(items)) as bar:
         total, done = sum(len(item.jobs) * len(item.positions) for item in items), 0
         line = bar.add_task(title, total=total)
 

@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from feint import training
+from feint.core.advice import doubtful, sound
 from feint.core.attacks.trained import Trained
 from feint.core.errors import InputError
 from feint.core.grouping import grouped
@@ -45,8 +46,12 @@ def assign_examples(worker: Worker, jobs: Sequence[Job]) -> list[list[int]]:
             shaped["the attack"] = training.unseen(ModelSpec(model=None, weights=trained), data)
         for what, allowed in shaped.items():
             if allowed is not None:
-                fate = "are scored as asked, which flatters it" if insisted else "were left out"
-                notes.append(f"{len(ids) - len(allowed)} examples that trained {what} {fate}.")
+                seen = f"{len(ids) - len(allowed)} examples that trained {what}"
+                notes.append(
+                    doubtful(f"{seen} are scored as asked, which flatters it.", "leave out --split")
+                    if insisted
+                    else sound(f"{seen} were left out.")
+                )
                 positions = positions if insisted else positions & set(allowed)
             if not positions:
                 raise InputError(f"every example of {name} was used to train {what}; give it other data")
@@ -62,6 +67,14 @@ def assign_examples(worker: Worker, jobs: Sequence[Job]) -> list[list[int]]:
         positions, notes = sample(job.source.model, job.victim.model, job.data, job.limit, trained)
         data = worker.data(job.victim.model, job.data)
         worker.task.require(job.attack, job.threat, worker.defended(job.victim), data)
+        if worker.study.save_video and not data.is_video:
+            raise InputError(
+                f"--save-video needs a video or sequences, and {job.spec.name_of('data')} is neither"
+            )
+        if job.attack.in_one_shard and len(positions) < len(data.ids):
+            raise InputError(
+                "a video is attacked as a whole, so none can be left out; cut it, and give no --limit"
+            )
         job.spec.count, job.spec.labelled, job.spec.notes = (
             len(positions),
             data.labelled,
@@ -85,6 +98,7 @@ def pending(
         ids, size = workers[job.spec.study].data(job.source.model, job.data).ids, shard_sizes[job.subject]
         proves = job.spec.role == "proof"
         size = min(size, job.attack.shard_size or size) if isinstance(job.attack, Certifier) else size
+        size = len(sample) if job.attack.in_one_shard else size
         done = {example for examples, _ in store.shards(job.spec.id) for example in examples}
         for start in range(0, len(sample), size):
             if left := tuple(p for p in sample[start : start + size] if ids[p] not in done):

@@ -125,4 +125,5 @@ class Store:
                 totals.precision or precision,
             )
             totals.cost += Cost(seconds=work[0], forward=work[1], backward=work[2])
+        totals.strips.sort(key=lambda strip: strip.rank)
         return totals

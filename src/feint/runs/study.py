@@ -5,10 +5,11 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 
+from feint.core.engine.precision import PLANS
 from feint.core.errors import InputError
 from feint.core.io.files import read_text
 from feint.core.parts import Number, Settings, given_once
@@ -46,6 +47,12 @@ def _budgets(value: Any) -> Any:
     return listed(value)
 
 
+def _plan(name: str) -> str:
+    if name not in ("auto", *PLANS):
+        raise ValueError(f"choose from auto, fp32 and bf16, not '{name}'")
+    return name
+
+
 _Many = BeforeValidator(_each)
 
 
@@ -71,11 +78,13 @@ class Study(Settings):
     seed: int = 0
     quantize: bool = False
     save_images: bool = False
+    save_tensors: bool = False
+    save_video: bool = False
     fail_under: Number | None = None
     fail_over: Number | None = None
     require: Annotated[list[str], _Many] = []  # noqa: RUF012
     device: str | None = None
-    precision: Literal["auto", "fp32", "fp32-rewritten", "bf16"] = "auto"
+    precision: Annotated[str, AfterValidator(_plan)] = "auto"
     batch_size: PositiveInt | None = None
     workers: PositiveInt | None = None
     ray: str | None = None
@@ -84,7 +93,11 @@ class Study(Settings):
 
     @property
     def on_grid(self) -> bool:
-        return self.quantize or self.save_images
+        return self.quantize or self.save_images or self.save_video
+
+    @property
+    def saves(self) -> bool:
+        return self.save_images or self.save_tensors or self.save_video
 
     @property
     def chosen_attacks(self) -> list[Any]:

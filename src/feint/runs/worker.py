@@ -1,36 +1,42 @@
 """Doing the work. The same code runs in the user's process and on each Ray worker."""
 
+import bisect
 import time
 from collections.abc import Callable, Container, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch import nn
 
 from feint import tasks, training
+from feint.core.advice import assumed, sound
 from feint.core.engine import FRESH_PASSES, Engine
 from feint.core.engine.devices import choose_device, device_of, frozen_eval
 from feint.core.ensembles import ensemble
 from feint.core.errors import Inconclusive, InputError
+from feint.core.figures import WEAKEST, Strip
 from feint.core.grouping import grouped
 from feint.core.randomness import seeded
 from feint.core.summary import Cost
 from feint.core.task import Data, Outcome, Shard, ShardEvaluation, Task
 from feint.runs.corrupted import one_picture
 from feint.runs.plan import Job, Victim
+from feint.runs.progress import expected_passes, following
+from feint.runs.saving import Saver
 from feint.runs.store import ShardResult
 from feint.runs.study import Study
 
-RANDOM = (
+RANDOM = sound(
     "The model is random: gradients were averaged over draws (EOT), and each example is scored by its mean "
     f"over {FRESH_PASSES} fresh passes."
 )
-VOTED = (
+VOTED = assumed(
     "All figures are the smoothed model's, which answers by a vote over draws of the noise. They say nothing "
-    "of the model without it."
+    "of the model without it.",
+    "leave out --certify smoothing",
 )
-FELL_BACK = "The search's fast form of the model failed on some batches, which then ran on the model itself."
+FELL_BACK = sound("A faster copy of the model failed on some batches, which then ran on the model itself.")
 
 
 @dataclass
@@ -81,6 +87,8 @@ class Worker(ExitStack):
         self._data: dict[tuple[str, str], Data] = {}
         self._defended: dict[object, nn.Module] = {}
         self._engines: dict[object, Engine] = {}
+        self._ranks: dict[str, list[float]] = {}
+        self._passes: dict[str, float] = {}
 
     def model(self, label: str) -> nn.Module:
         if label not in self._models and label not in self.specs:
@@ -132,12 +140,15 @@ class Worker(ExitStack):
             meter.spent, meter.fell_back = Cost(), False
             return shard, meter
 
+        saver = self.out and Saver(self.task, self.out)
         rising = sorted(item.jobs, key=lambda job: (job.threat.eps, job.victim is not job.source))
         for jobs in grouped(rising, lambda j: (j.source.key, j.spec.key.attack, j.spec.key.threat)).values():
             first = jobs[0]
             attacker, meter = evaluation(first.source)
-            keep = self.study.save_images or jobs[-1].victim is not jobs[-1].source
-            with seeded(seed, ids, "attack"), meter.counting():
+            keep = self.study.saves or jobs[-1].victim is not jobs[-1].source
+            expected = self._passes.get(first.spec.id) or expected_passes(first.attack) * len(ids)
+            followed = nullcontext() if self.task.counts_steps else following(meter.engine, expected, tick)
+            with seeded(seed, ids, "attack"), meter.counting(), followed:
                 try:
                     crafted = (
                         attacker.prove(first.attack, first.threat, item.broken)
@@ -146,14 +157,15 @@ class Worker(ExitStack):
                     )
                 except Inconclusive as reason:
                     crafted = Outcome([], inconclusive=str(reason))
+            self._passes[first.spec.id] = meter.spent.forward
             for job in jobs:
                 outcome, job_meter = crafted, meter
                 if job.victim is not job.source and not crafted.inconclusive:
                     receiver, job_meter = evaluation(job.victim)
                     with seeded(seed, ids, "transfer"), job_meter.counting():
                         outcome = receiver.receive(crafted)
-                elif self.out and self.study.save_images and job.saves_images and not crafted.inconclusive:
-                    attacker.save(crafted, self.out / "images" / job.spec.folder_name)
+                elif saver and job.attack.name != "none" and self.study.saves and not crafted.inconclusive:
+                    saver.save(job.spec, attacker, crafted)
                 engine = job_meter.engine
                 random = VOTED if job.victim.defence and job.victim.defence.votes else RANDOM
                 notes = [random] * (engine.random and job.spec.attacks) + [FELL_BACK] * job_meter.fell_back
@@ -165,11 +177,23 @@ class Worker(ExitStack):
                     digest,
                     [record | access for record in outcome.records],
                     outcome.warnings + notes,
-                    one_picture(outcome.strips) if job.spec.role == "corruption" else outcome.strips,
+                    self._strips(job, outcome)
+                    if self.out and job.spec.role in ("direct", "corruption")
+                    else [],
                     outcome.inconclusive,
                     job_meter.spent,
                     engine.plan,
                 )
+
+    def _strips(self, job: Job, outcome: Outcome) -> list[Strip]:
+        """Draws only the examples that are among the job's weakest so far."""
+        ranks, strips = self._ranks.setdefault(job.spec.id, []), list(outcome.strips)
+        most = 1 if job.spec.role == "corruption" else WEAKEST
+        for rank, draw in sorted(outcome.drawable, key=lambda each: each[0]):
+            if len(ranks) < most or rank < ranks[most - 1]:
+                bisect.insort(ranks, rank)
+                strips.append(draw().model_copy(update={"rank": rank}))
+        return one_picture(strips) if job.spec.role == "corruption" else strips
 
     def _open(
         self, victim: Victim, item: WorkItem, tick: Callable[[float], None]
@@ -186,9 +210,10 @@ class Worker(ExitStack):
             item.positions,
             self.study.seed,
             self.study.on_grid,
-            item.illustrate,
+            item.illustrate and self.out is not None,
             tick,
             aside=lambda: meter.counting(-1),
+            stored=self.out is not None,
         )
         return self.task.evaluation(shard), meter
 

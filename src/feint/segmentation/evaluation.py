@@ -18,6 +18,8 @@ from feint.segmentation.metrics import class_counts
 
 
 class MaskEvaluation(DenseEvaluation):
+    headline = "miou"
+
     def own_truth(self, output: Tensor) -> Mask:
         return Mask(output.argmax(dim=1))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from feint.core.stats import Estimate, bootstrap_weighted
 from feint.core.summary import Metric
-from feint.core.task import Record
+from feint.core.task import Record, Reweighted
 
 METRICS = {
     "miou": Metric(label="mIoU", better="higher", unit="percent", clean="clean_miou"),
@@ -44,26 +44,25 @@ def _ious(hits: np.ndarray, true: np.ndarray, given: np.ndarray) -> np.ndarray:
         return hits / (true + given - hits)
 
 
+def _figures(counts: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """mIoU and pixel accuracy, (2, draws), and each class's IoU, (draws, classes)."""
+    hits, true, given = weights @ counts
+    ious = _ious(hits, true, given)
+    with np.errstate(invalid="ignore"):
+        means = np.nansum(ious, axis=1) / np.isfinite(ious).sum(axis=1), hits.sum(axis=1) / true.sum(axis=1)
+    return np.stack(means), ious
+
+
 def pooled(records: Sequence[Record], prefix: str) -> dict[str, Estimate]:
     _, counts = _table(records, prefix)
     if not counts[1].any():
         return {}
-
-    def figures(weights: np.ndarray) -> np.ndarray:
-        hits, true, given = weights @ counts
-        ious = _ious(hits, true, given)
-        with np.errstate(invalid="ignore"):
-            return np.stack(
-                [np.nansum(ious, axis=1) / np.isfinite(ious).sum(axis=1), hits.sum(axis=1) / true.sum(axis=1)]
-            )
-
-    return dict(zip(("miou", "pixel_accuracy"), bootstrap_weighted(len(records), figures), strict=True))
+    figures = bootstrap_weighted(len(records), lambda weights: _figures(counts, weights)[0])
+    return dict(zip(("miou", "pixel_accuracy"), figures, strict=True))
 
 
-def by_class(records: Sequence[Record], prefix: str) -> dict[str, float]:
-    """The IoU of each class that the images show."""
+def reweighted(records: Sequence[Record], prefix: str, weights: np.ndarray) -> Reweighted:
+    """By class, only those that the images show."""
     names, counts = _table(records, prefix)
-    totals = counts.sum(axis=1)
-    return {
-        name: float(iou) for name, iou, true in zip(names, _ious(*totals), totals[1], strict=True) if true
-    }
+    means, ious = _figures(counts, weights)
+    return means[0], {name: ious[:, at] for at, name in enumerate(names) if counts[1, :, at].any()}

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
+from feint.core.advice import doubtful
 from feint.core.engine.admission import Sample
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
-from feint.core.task import Record
+from feint.core.task import Record, Reweighted
 from feint.dense.task import Breakdown, DenseTask
 from feint.segmentation import metrics
 from feint.segmentation.attacks import ATTACKS
@@ -54,16 +56,21 @@ class Segmentation(DenseTask):
         return metrics.pooled(records, prefix)
 
     def breakdowns(self, records: Sequence[Record]) -> dict[str, Breakdown]:
-        clean, attacked = (metrics.by_class(records, prefix) for prefix in ("clean_", ""))
-        return {"IoU by class": {name: (iou, attacked[name]) for name, iou in clean.items()}}
+        return {"IoU by class": self.class_breakdown(records)}
+
+    def classes_of(self, record: Record) -> list[str]:
+        return [name for name, _, true, _ in record["clean_counts"] if true]
+
+    def reweighted(self, records: Sequence[Record], weights: np.ndarray) -> Reweighted:
+        return metrics.reweighted(records, "" if "linf" in records[0] else "clean_", weights)
 
     def score(self, record: Record) -> float | None:
         return record.get("miou", record.get("clean_miou"))
 
     def caveats(self, records: Sequence[Record]) -> list[str]:
-        ious = metrics.by_class(records, "clean_").values()
-        if ious and sum(ious) / len(ious) < NEAR_CHANCE:
-            return ["The clean mIoU is very low: the masks' numbers or --normalize are probably wrong."]
+        ious = metrics.reweighted(records, "clean_", np.ones((1, len(records))))[1]
+        if ious and np.mean(list(ious.values())) < NEAR_CHANCE:
+            return [doubtful("The clean mIoU is very low.", "check the masks' numbers and --normalize")]
         return []
 
 

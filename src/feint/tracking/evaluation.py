@@ -1,6 +1,6 @@
 """One tracker on one sequence: the clean pass, each attack, and the frames handed on to others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from feint.core.advice import assumed, doubtful, sound
 from feint.core.attacks.problem import AttackLog
 from feint.core.attacks.transform import Transform
 from feint.core.attacks.verdict import NAN, no_clean_answer, too_many, unknown_summary, why_unknown
@@ -17,23 +18,24 @@ from feint.core.engine.admission import Sample
 from feint.core.engine.precision import Network
 from feint.core.io.files import safe_name
 from feint.core.io.images import write_png
-from feint.core.task import Outcome, Record, Shard, ShardEvaluation
+from feint.core.task import Outcome, Record, Shard, ShardEvaluation, VideoFrame
 from feint.core.threats import Threat
 from feint.core.vision.boxes import EMPTY, Box
 from feint.tracking import protocol
 from feint.tracking.attacks import TrackerAttack
 from feint.tracking.attacks.hooks import Attacking, FrameCache, Transforming
 from feint.tracking.attacks.view import Attacker
-from feint.tracking.charts.filmstrip import Filmstrip
+from feint.tracking.charts.filmstrip import Filmstrip, with_boxes
 from feint.tracking.data import layouts
 from feint.tracking.data.clips import Clip
+from feint.tracking.data.frames import Frame
 from feint.tracking.metrics import records
 from feint.tracking.models.tracker import CropTracker, Tracker
 from feint.tracking.protocol import FrameHook, Track, follow
 
 BOXES_ONLY = (
-    "The tracker gave no gradient, so auto searched by its boxes alone. That is a far weaker attack: "
-    "the tracker may be much less robust than this figure says."
+    "The tracker gave no gradient, so auto searched by its boxes alone. That is a far weaker attack, and "
+    "the tracker may be much less robust."
 )
 ON_CROP = "where=crop changes the tracker's own crop and not the video, so it leaves no frames"
 
@@ -135,9 +137,9 @@ class SequenceEvaluation(ShardEvaluation):
             and attack.access == "gradients"
             and too_many(sum(h.queried for h in hooks), tracked)
         ):
-            log.notes.append(BOXES_ONLY)
-            if reason := hooks[0].attacker.notes.get("untraceable"):
-                log.notes.append(f"There was {reason}.")
+            reason = hooks[0].attacker.notes.get("untraceable")
+            fact = f"{BOXES_ONLY} There was {reason}." if reason else BOXES_ONLY
+            log.notes.append(doubtful(fact, "give its PyTorch form, or transfer from a tracker like it"))
             log.access = "boxes"
         outcome.records[0] |= crafted.noise
         return replace(outcome, inputs=crafted, warnings=log.notes + outcome.warnings, access=log.access)
@@ -158,17 +160,34 @@ class SequenceEvaluation(ShardEvaluation):
         received.records[0] |= crafted.noise
         return received
 
-    def save(self, outcome: Outcome, folder: Path) -> None:
-        crafted: Crafted = outcome.inputs
-        if crafted.cache is None:
-            outcome.warnings.append(f"No images were saved: {ON_CROP}.")
-            return
-        folder = folder / safe_name(self.clip.name)
+    def _attacked_frames(self, outcome: Outcome) -> Iterator[tuple[int, Frame]]:
         for index, frame in enumerate(self.clip.frames(self.shard.device)):
-            write_png(
-                layouts.frame_path(self.clip, folder, index), crafted.cache.skipped(index, frame).image()
+            yield index, outcome.inputs.cache.skipped(index, frame) if outcome.inputs.cache else frame
+
+    def _has_frames(self, outcome: Outcome) -> bool:
+        if outcome.inputs.cache is None:
+            outcome.warnings.append(assumed(f"No images were saved: {ON_CROP}.", "give where=frame"))
+        return outcome.inputs.cache is not None
+
+    def save(self, outcome: Outcome, folder: Path) -> None:
+        if self._has_frames(outcome):
+            folder = folder / safe_name(self.clip.name)
+            for index, frame in self._attacked_frames(outcome):
+                write_png(layouts.frame_path(self.clip, folder, index), frame.image())
+            layouts.write_annotations(self.references[0], folder)
+
+    def inputs(self, outcome: Outcome) -> Iterator[tuple[str, Tensor]]:
+        for index, frame in self._attacked_frames(outcome) if self._has_frames(outcome) else ():
+            yield f"{self.clip.name}/{index + 1:08d}", frame.image()
+
+    def frames(self, outcome: Outcome) -> Iterator[VideoFrame]:
+        track, has_frames = outcome.records[0]["track"], self._has_frames(outcome)
+        for index, frame in self._attacked_frames(outcome):
+            attacked = Box(*track[index]) if len(track[index]) == 4 else None
+            boxes = self.references[0].box(index), self.clean[0].entries[index], attacked
+            yield VideoFrame(
+                self.clip.name, index, frame.image() if has_frames else None, with_boxes(frame, boxes)
             )
-        layouts.write_annotations(self.references[0], folder)
 
     def _passes(self, hook_for: Callable[[int], FrameHook], cache: FrameCache | None = None) -> Outcome:
         """Follow the sequence once for each draw. Pictures, boxes and cached frames are the first one's."""
@@ -208,7 +227,7 @@ class SequenceEvaluation(ShardEvaluation):
             outcome.records[0]["unknown"] = NAN if NAN in reasons else reasons[0]
         elif reasons:
             summary = unknown_summary(reasons, tracked, "frames")
-            outcome.warnings.append(f"In {self.clip.name}, {summary}; they count as misses.")
+            outcome.warnings.append(sound(f"In {self.clip.name}, {summary}; they count as misses."))
         return outcome
 
     def _record(self, track: Track, scores: dict[str, Any]) -> Record:

@@ -3,8 +3,9 @@
 import copy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,14 +15,16 @@ from feint.core.attacks.transform import Transform
 from feint.core.engine.admission import Sample
 from feint.core.errors import InputError
 from feint.core.figures import Figure
+from feint.core.io.images import require_batch
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
-from feint.core.task import Defence, Finished, Record, Shard, Task
+from feint.core.task import Defence, Finished, Record, Reweighted, Shard, Task
 from feint.core.threats import Threat
 from feint.tracking.attacks import ATTACKS
 from feint.tracking.attacks.rtaa import RtaaDefence
 from feint.tracking.attacks.sampling import frame_problems
 from feint.tracking.charts.figures import figures
+from feint.tracking.charts.overview import overview
 from feint.tracking.data.export import write_results
 from feint.tracking.data.sequences import Clips, is_tracking_data, open_clips
 from feint.tracking.evaluation import SequenceEvaluation, sample_of
@@ -39,6 +42,7 @@ class Tracking(Task):
     defences = (RtaaDefence,)
     metrics = scoring.METRICS
     evaluator, has_state = SequenceEvaluation, True
+    counts_steps, result_files = True, "always"
     default_eps: ClassVar = {"linf": 10 / 255}
 
     def claims_model(self, model: object) -> bool:
@@ -101,6 +105,20 @@ class Tracking(Task):
 
     def score(self, record: Record) -> float:
         return scoring.score(record)
+
+    def class_kind(self, records: Sequence[Record]) -> str:
+        return "sequence"
+
+    def reweighted(self, records: Sequence[Record], weights: np.ndarray) -> Reweighted:
+        mean, by_sequence = super().reweighted(records, weights)
+        return scoring.reweighted_eao(records, weights) if scoring.with_resets(records) else mean, by_sequence
+
+    def given(self, inputs: Any, truth: Any) -> tuple[Any, Tensor]:
+        require_batch(inputs)
+        return (inputs, truth), inputs
+
+    def overview(self, finished: Sequence[Finished]) -> list[Figure]:
+        return overview(finished)
 
     def caveats(self, records: Sequence[Record]) -> list[str]:
         return scoring.caveats(records)

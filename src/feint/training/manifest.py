@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from feint.core.errors import InputError
 from feint.core.io.files import write_text
 from feint.core.stats import Estimate
-from feint.core.summary import Metric
+from feint.core.summary import FEWEST, ClassResult, Metric
 
 FORMAT = 2
 MANIFEST_FILE = "training.json"
@@ -30,6 +30,10 @@ class Progress(BaseModel):
     epochs: list[Epoch] = []
     best: int | None = None
     """The epoch whose weights are saved, from 1."""
+    start: dict[str, Estimate] = {}
+    """The starting model's held-out figures."""
+    start_classes: list[ClassResult] = []
+    best_classes: list[ClassResult] = []
     overfitted: int | None = None
     """The epoch after which single-step attacks were replaced."""
     loss_sum: float = 0
@@ -46,6 +50,7 @@ class TrainingManifest(BaseModel):
     """A named model. None for a user's own code, which a folder never names."""
     model_options: dict[str, Any]
     makes_model: bool
+    input_shape: list[int] | None = None
     data: str
     recipe: dict[str, Any]
     """With every default filled in."""
@@ -101,6 +106,20 @@ class TrainingManifest(BaseModel):
             if figures
             else f"{kept}, the latest: there are no held-out figures to choose by."
         ]
+        if progress.start:
+            lines.append(f"The starting model had: {self.show(progress.start)}.")
+        before = {own.name: own.clean for own in progress.start_classes}
+        changes = [
+            (own.clean.value - old.value, own.name, old, own.clean)
+            for own in progress.best_classes
+            if own.clean and own.n >= FEWEST and (old := before.get(own.name))
+        ]
+        if changes and (largest := min(changes, key=lambda change: change[0]))[0] < 0:
+            _, name, old, new = largest
+            show = self.measures[next(iter(figures))].show
+            lines.append(
+                f"When clean, {name} lost most: from {show(old.value)} to {show(new.value)} (n = {new.n:,})."
+            )
         if progress.overfitted:
             lines.append(
                 f"In epoch {progress.overfitted} the model overfitted to its single-step attack, so training "

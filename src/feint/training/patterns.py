@@ -54,7 +54,9 @@ class PatternTraining(TrainingTask):
             raise InputError(f"--{option.replace('_', '-')} is for training a model; leave it out")
         device = choose_device(recipe.device)
         (threat,) = task.threats(attack, recipe.norm, [] if recipe.eps is None else [recipe.eps])
-        self.pattern = Pattern(attack.start(task.whole_input(model, data), threat.eps), threat.eps).to(device)
+        self.pattern = Pattern(
+            attack.start(task.whole_input(model, data), threat.eps), threat.eps, attack.key.options
+        ).to(device)
         self.trained_module, self.current = (
             nn.ModuleDict({attack.name: self.pattern}),
             attack.using(self.pattern),

@@ -147,6 +147,7 @@ def _new_manifest(
         model_options=model.model_dump(mode="json", include={"size", "normalize", "options"})
         | training_task.model_options(),
         makes_model=training_task.makes_model,
+        input_shape=list(training_task.task.whole_input(training_task.model, training_task.data).shape[-3:]),
         data=data.label,
         recipe={
             "attacks": [config.label for config in schedule.given],

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from feint.core.errors import Inconclusive, InputError
 from feint.core.io.weights import TRAINED_WEIGHTS, read_weights
 from feint.core.randomness import derive_seed, seeded
 from feint.core.stats import Estimate
+from feint.core.summary import ClassResult
 from feint.core.task import Record, Shard
 from feint.core.training import TrainingBatch, TrainingTask
 from feint.training.checkpoints import read_state, write_state, write_tensors
@@ -65,6 +67,9 @@ class Trainer:
         self.progress = state[1] if state else Progress(precision=precision)
         if state:
             self.train_state.restore(state[0])
+        elif training_task.makes_model:
+            with suppress(InputError):  # the first update or epoch says what is wrong
+                self.progress.start, self.progress.start_classes = self._validate(schedule.validation_attack)
         self.saved_at, self.saving_took = time.perf_counter(), 0.0
 
     def run_epoch(self, tick: Callable[[float], None]) -> None:
@@ -136,7 +141,7 @@ class Trainer:
         self._check_weights()
         with self.train_state.averaged():
             self.engine.refresh()
-            figures = self._validate(schedule.validation_attack)
+            figures, classes = self._validate(schedule.validation_attack)
             overfitted = self._overfitted(figures)
             is_best = self._is_best(figures)
             if is_best:
@@ -145,13 +150,13 @@ class Trainer:
             Epoch(loss=progress.loss_sum / schedule.per_epoch, seconds=0, held_out=figures)
         )
         if is_best:
-            progress.best = len(progress.epochs)
+            progress.best, progress.best_classes = len(progress.epochs), classes
         if overfitted:
             progress.overfitted = len(progress.epochs)
             self.train_state.restart_from(self.distributed.run_on_main(lambda: read_weights(self.folder)))
 
-    def _validate(self, config: AttackConfig) -> dict[str, Estimate]:
-        """The headline on the held-out examples and, where it has one, its clean counterpart."""
+    def _validate(self, config: AttackConfig) -> tuple[dict[str, Estimate], list[ClassResult]]:
+        """The headline on the held-out examples with any clean counterpart, and both by class."""
         training_task, distributed = self.training_task, self.distributed
         held = self.schedule.split.validation
         largest = training_task.task.shard_size(training_task.data, distributed.device)
@@ -168,7 +173,10 @@ class Trainer:
         figures = training_task.summarise(records) if records else {}
         headline = next(iter(figures), None)
         wanted = (headline, *training_task.beside_headline(headline)) if headline else ()
-        return {name: figures[name] for name in wanted if name in figures}
+        task, classes = training_task.task, []
+        if figures and training_task.makes_model and task.class_kind(records) == "class":
+            classes = task.by_class(records, attacked=config.attack.name != "none")
+        return {name: figures[name] for name in wanted if name in figures}, classes
 
     def _is_best(self, figures: dict[str, Estimate]) -> bool:
         best = self.progress.epochs[self.progress.best - 1].held_out if self.progress.best else {}
@@ -187,7 +195,7 @@ class Trainer:
         if not all(self.training_task.multi_step_attack(config.attack) for config in active):
             return False
         name, several = next(iter(figures.items()))
-        single = self._validate(replace(self.schedule.validation_attack, attack=active[0].attack))[name]
+        single = self._validate(replace(self.schedule.validation_attack, attack=active[0].attack))[0][name]
         if single.low is None or several.high is None:  # too few examples to tell
             return False
         return single.value - several.value > OVERFITTED_GAP and single.low > several.high

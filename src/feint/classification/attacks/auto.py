@@ -22,8 +22,9 @@ from feint.classification.attacks.pairs import MASK_WIDTH, REFINE, RIVALS, Kind,
 from feint.classification.attacks.random_search import doubted, narrowing_search, widening_search
 from feint.classification.attacks.standard import Square
 from feint.classification.attacks.transfer import Bsr
+from feint.core.advice import doubtful, sound
 from feint.core.attacks.base import SPARSE_NORMS
-from feint.core.attacks.placement import tried_places
+from feint.core.attacks.placement import plain_patches, tried_places
 from feint.core.attacks.problem import Problem, cascade
 from feint.core.attacks.queries import Queried
 from feint.core.attacks.scripted import scripted_steps
@@ -51,9 +52,8 @@ _THROUGH_MASKS = Kind(100, widths=(MASK_WIDTH, MASK_WIDTH), undetach=True)
 _ESTIMATED = Kind(20, "best", (1, 0.2))  # each step costs hundreds of passes
 _PATCH = Kind(80, "clean", widths=(0.3, 0.1))
 _PLACES, _BEST_PLACES = 6, 3
-_SMALL_IMAGE = (
-    64 * 64
-)  # pixels; its passes are cheap, and a patch of a few pixels has many places that differ
+_PLAIN_PATCHES = {False: 400, True: 2000}  # passes, by whether the image is small
+_SMALL_IMAGE = 64 * 64  # its passes are cheap, and a patch of a few pixels has many places that differ
 _FOR_OTHERS = Bsr(steps=40, copies=5)
 _FULL_SEARCH = 5000
 _MASKED_SHARE = 0.15  # of the survivors: where random search wins on more, the model masks its gradient
@@ -124,15 +124,25 @@ class Auto(Queried, ClassifierAttack):
         return found
 
     def _patches(self, problem: ClassificationProblem, threat: Patch) -> SearchResult:
-        """Many places briefly, then the usual searches at the best few."""
+        """Many places briefly, the usual searches at the best few, and plain colours everywhere."""
         small = problem.clean.shape[2:].numel() <= _SMALL_IMAGE
         found, squares = tried_places(problem, round(_PLACES * (4 if small else 1) * self.effort**0.5) or 1)
         best = squares[: math.ceil(_BEST_PLACES * self.effort**0.5)]
-        stages = [(square, self._one_patch) for square in best] + [(best[0], self._survivors)]
-        for square, stage in stages:
+
+        def search_at(square: Tensor, stage: Callable[[ClassificationProblem], SearchResult]) -> None:
             if len(rows := (~found.fooled).nonzero()[:, 0]):
                 later = stage(problem.placed(threat.at(square)).take(rows))
                 found.merge(rows, later, later.loss > found.loss[rows])
+
+        for square in best:
+            search_at(square, self._one_patch)
+        if len(rows := (~found.fooled).nonzero()[:, 0]):
+            most = _PLAIN_PATCHES[small] * self.effort**0.5 / (RANDOM_DRAWS if problem.engine.random else 1)
+            plain, places = plain_patches(problem.take(rows), math.ceil(most))
+            found.merge(rows, plain, plain.loss > found.loss[rows])
+            search_at(best[0].index_put((rows,), places), self._one_patch)
+        search_at(best[0], self._survivors)
+        problem.log.chances.clear()  # they are for one place only
         return found
 
     def _one_patch(self, problem: ClassificationProblem) -> SearchResult:
@@ -159,8 +169,10 @@ class Auto(Queried, ClassifierAttack):
         kinds = list(_SPARSE_KINDS.get(norm, _KINDS))
         if pairs.masks:
             pairs.problem.log.notes.append(
-                f"The network has steps that hide gradients ({', '.join(pairs.masks)}). "
-                "The attack also searched with a surrogate gradient for them."
+                sound(
+                    f"The network has steps that hide gradients ({', '.join(pairs.masks)}). "
+                    "The attack also searched with a surrogate gradient for them."
+                )
             )
             _nearest(pairs, replace(_THROUGH_MASKS, steps=20, widths=(0.5, MASK_WIDTH)), RIVALS)
             _nearest(pairs, _THROUGH_MASKS, 2, gap=effort**0.5)
@@ -188,9 +200,11 @@ class Auto(Queried, ClassifierAttack):
         if steps := scripted_steps(problem):
             problem.log.access = "scores"
             problem.log.notes.append(
-                f"The TorchScript model has steps that hide gradients ({', '.join(steps)}), and no "
-                "surrogate can reach them. The attack added a random search, which is weaker. "
-                "Evaluate the unscripted model."
+                doubtful(
+                    f"The TorchScript model has steps that hide gradients ({', '.join(steps)}), and no "
+                    "surrogate can reach them. The attack added a random search, which is weaker.",
+                    "evaluate the unscripted model",
+                )
             )
             return cascade(problem, [lambda _: found, search], same_loss=True)
         return found
@@ -207,7 +221,10 @@ class Auto(Queried, ClassifierAttack):
             rows = rows[found.zero_gradient[rows] & ~found.fooled[rows]]
         if len(rows):
             problem.log.notes.append(
-                "On some images random search did better than the gradient, so it ran in full."
+                doubtful(
+                    "On some images random search did better than the gradient, so it ran in full.",
+                    "raise `effort` until it stops falling",
+                )
             )
             searched = search(problem.take(rows))
             found.merge(rows, searched, searched.loss > found.loss[rows])

@@ -12,6 +12,7 @@ from feint.classification.attacks.masking import logarithm
 from feint.classification.attacks.objectives import Misclassify, predictions
 from feint.classification.data.sources import UNLABELLED
 from feint.classification.smoothed import voted
+from feint.core.advice import sound
 from feint.core.attacks.problem import AttackLog
 from feint.core.attacks.queries import Queried
 from feint.core.attacks.search import SearchResult
@@ -103,12 +104,20 @@ class ImageBatch:
         self.labels = torch.where(labels == UNLABELLED, self.answers.mode().values, labels)
         self._nearest: dict[object, tuple[SearchResult, AttackLog]] = {}
 
+    def margins(self, images: Tensor | None = None) -> Tensor:
+        """The right class's score less the best other's, on the clean images or on others."""
+        scores = self.known["scores"]
+        if images is not None and (changed := (images != self.clean).flatten(1).any(dim=1)).any():
+            passes = self.engine.passes(images[changed], self.dice.seeds.tolist())
+            scores = scores.index_put((changed,), torch.stack(passes).mean(dim=0))
+        return -Misclassify(self.labels).loss(scores, self.clean)
+
     def problem(self, threat: Threat) -> ClassificationProblem:
         problem = ClassificationProblem(
             self.engine, self.clean, threat, self.dice, self.labels, seed=self.seed
         )
         if self.gives_probabilities:
-            problem.log.notes.append("The model returns probabilities; attacks used their logarithms.")
+            problem.log.notes.append(sound("The model returns probabilities; attacks used their logarithms."))
         return problem.but(**self.known)
 
     def attack(

@@ -83,6 +83,7 @@ class Cw(ClassifierAttack):
     ends_on_boundary = True
 
     steps: PositiveInt = 50
+    """The most gradient steps."""
     rounds: PositiveInt = 5
     """Rounds of the search for c."""
     c: Number | None = Field(None, gt=0)

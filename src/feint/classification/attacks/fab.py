@@ -43,6 +43,7 @@ class Fab(ClassifierAttack):
     ends_on_boundary = True
 
     steps: PositiveInt = 100
+    """The most gradient steps."""
     rivals: PositiveInt = 9
     """How many of the likeliest wrong classes to try."""
 

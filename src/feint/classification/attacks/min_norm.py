@@ -85,6 +85,7 @@ class MinNorm(ClassifierAttack):
     finds_distance = ends_on_boundary = True
 
     steps: PositiveInt = 16
+    """The most gradient steps."""
     rivals: PositiveInt = 4
     """How many wrong classes to try."""
 

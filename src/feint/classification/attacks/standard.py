@@ -33,6 +33,7 @@ class _Gradient(standard.GradientAttack, ClassifierAttack):
 
 class _Iterative(standard.Iterative, _Gradient):
     loss: Loss = "ce"
+    """What is raised: cross-entropy, the margin, its scale-free form (dlr), or the margin in probability."""
 
     def objective(self, problem: ClassificationProblem) -> Misclassify:
         return problem.objective(self.loss)
@@ -65,6 +66,7 @@ class Apgd(standard.Apgd, _Gradient):
     rivals: PositiveInt = 9
     """How many classes ``targeted`` tries."""
     restarts: PositiveInt = 1
+    """Searches from further random starts run on the examples that stand."""
 
     @property
     def gradient_steps(self) -> int:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from feint.core.advice import assumed
 from feint.core.errors import InputError, unknown
 
 _LABELS = ("label", "labels", "truelabel")
@@ -65,4 +66,8 @@ def image_and_label(keys: Iterable[str], stated: str | None, where: object) -> t
 def unread(keys: Iterable[str], image: str, label: str | None) -> list[str]:
     """A note on the entries of unlabelled data, any of which might be its labels."""
     others = [key for key in keys if key != image and label is None]
-    return [f"If {' or '.join(others)} holds labels, name it with --label-column."] if others else []
+    return (
+        [assumed(f"No labels were read from {' or '.join(others)}.", "name one with --label-column")]
+        if others
+        else []
+    )

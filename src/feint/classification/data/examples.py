@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -17,6 +18,7 @@ from feint.classification.data.archives import write_archive
 from feint.classification.data.label_order import MEANINGS, Order, compare_orders, label_orders, usual_order
 from feint.classification.data.sources import UNLABELLED, Images, Item, Photos, size_of
 from feint.classification.models.classifier import Classifier
+from feint.core.advice import assumed
 from feint.core.engine.devices import device_of, frozen_eval
 from feint.core.errors import InputError
 from feint.core.io.files import digest, entries, replacing, safe_name
@@ -31,7 +33,9 @@ _ABOUT_INPUT = re.compile("shape|size|dimension|channel|height|width|device|cpu"
 MAX_ATTACKED_PIXELS = 9_000_000  # a 4K frame; an attack holds a network's activations for all of them
 MAX_LOADED_VALUES = 500_000_000
 ORDER_SAMPLE = 48
-NO_LABELS = "The data has no labels: the model's own clean answers are the reference."
+NO_LABELS = assumed(
+    "The data has no labels: the model's own clean answers are the reference.", "give --labels"
+)
 
 
 class Examples(Data):
@@ -201,7 +205,13 @@ class Examples(Data):
         return [[xxhash.xxh3_64_hexdigest(np.asarray(image).tobytes())] for image, _ in items]
 
     def class_name(self, output: int) -> str:
-        return self.class_names.get(output, str(output)).partition(",")[0]
+        """Its first synonym, with its number where another class has the same."""
+        name = self.class_names.get(output, str(output)).partition(",")[0]
+        return f"{name} ({output})" if self._namesakes[name] > 1 else name
+
+    @cached_property
+    def _namesakes(self) -> Counter[str]:
+        return Counter(name.partition(",")[0] for name in self.class_names.values())
 
     @property
     def _keeps_folders(self) -> bool:

@@ -13,6 +13,7 @@ from pathlib import Path
 from feint.classification.data.columns import is_answer, label_title, label_titles, squeezed
 from feint.classification.data.labels import WORDNET_ID, class_number
 from feint.classification.data.sources import Photos, Request
+from feint.core.advice import assumed
 from feint.core.errors import InputError
 from feint.core.io.files import child, read_text
 from feint.core.io.images import SUFFIXES, image_files
@@ -92,7 +93,8 @@ def open_listed(table: Path, root: Path, request: Request) -> Photos:
     photos = Photos(root, names, _spelt_alike(table, labels), "csv")
     photos.split, photos.column = split, titled
     if split and (odd := sorted(part for part in parts - {split} if not is_split(part))):
-        photos.notes = [f"Only the {split} rows of {table.name} were read, not those of {odd[:5]}."]
+        fact = f"Only the {split} rows of {table.name} were read, not those of {odd[:5]}."
+        photos.notes = [assumed(fact, "give --split none")]
     photos.counts_from_1 = titled in ("TrueLabel", "TargetClass") and "ImageId" in header  # NIPS 2017's
     return photos
 

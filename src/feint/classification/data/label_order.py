@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from feint.classification.data.labels import WITH_BACKGROUND, class_number, match_classes, wordnet_ids
 from feint.classification.data.sources import Images
+from feint.core.advice import doubtful
 from feint.core.errors import InputError
 
 Order = Callable[[int], int]
@@ -109,4 +110,5 @@ def compare_orders(
         return []
     if binom.sf(len(wins) - 1, len(seen), 1 / outputs) < SIGNIFICANCE:
         raise InputError(f"the order of the labels looks wrong: {finding}; give --label-order {name}")
-    return [f"Check the order of the labels: {finding} (--label-order {name})."] * (2 * len(wins) > len(seen))
+    note = doubtful(f"Check the order of the labels: {finding}.", f"state it, as in --label-order {name}")
+    return [note] * (2 * len(wins) > len(seen))

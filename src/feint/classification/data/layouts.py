@@ -13,6 +13,7 @@ from feint.classification.data.datasets import Buffered, Indexed, declared_class
 from feint.classification.data.label_files import open_listed
 from feint.classification.data.parquet import Parquet, parquet_files
 from feint.classification.data.sources import Arrays, Images, Photos, Request
+from feint.core.advice import assumed
 from feint.core.errors import InputError
 from feint.core.io.files import entries
 from feint.core.io.images import SUFFIXES, UNREADABLE, image_files
@@ -100,7 +101,10 @@ def _open_path(path: Path, spec: DataSpec, request: Request) -> Images:
         for name in request.splits(splits, path)
     )
     if len(splits) == 1 and (others := _other_folders(path)):
-        note = f"Only {images.split} was read; if it is a class like {others[0].name}, give --split none."
+        note = assumed(
+            f"Only {images.split} was read, as a split and not as a class like {others[0].name}.",
+            "give --split none",
+        )
         images.notes = [*images.notes, note]
     return images
 
@@ -177,7 +181,8 @@ def _open_folder(folder: Path, labels: Path | None, request: Request) -> Photos:
             if not photos.labelled:
                 if list_finder.about_labels(table) and table.suffix.lower() != ".txt":  # or class names
                     raise InputError(f"{error}; to go without it, give --labels none") from error
-                photos.notes = [*photos.notes, f"{table.name} could not be read as labels ({error})."]
+                fact = f"{table.name} could not be read as labels ({error})."
+                photos.notes = [*photos.notes, assumed(fact, "mend it")]
     if len(found) == 1 and not photos.labelled and list_finder.about_labels(*found):
         return next(iter(found.values()))
     if rivals := [table for table, other in found.items() if not _agree(photos, other)]:

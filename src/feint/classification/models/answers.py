@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,20 +49,29 @@ def _number(label: object, numbers: Mapping[str, int], count: int) -> int:
 def _answers(output: Any, count: int) -> list[list[tuple[Any, Any]]] | None:
     """For each image, pairs of a label and a score."""
     if isinstance(output, Tensor | np.ndarray):
-        if _fractional(output) or math.prod(output.shape) != count:
+        if not _fractional(output) and math.prod(output.shape) != count:
+            raise InputError(
+                "the model returns rows of whole numbers, which may be scores or ranked classes; return "
+                "scores as floats, or classes with their scores, or only the top class"
+            )
+        if _fractional(output):
             return None
         output = output.reshape(count).tolist()
     if (
         isinstance(output, tuple)
         and len(output) == 2
-        and all(len(getattr(part, "shape", ())) == 2 for part in output)
+        and all(len(getattr(part, "shape", ())) in (1, 2) for part in output)
     ):
-        labels, scores = sorted(output, key=_fractional)  # as `topk` gives them, or the other way round
+        labels, scores = sorted(
+            output, key=_fractional
+        )  # as `topk` or `max` gives them, or the other way round
         if labels.shape != scores.shape or _fractional(labels) or not _fractional(scores):
             return None
-        output = [
-            list(zip(*each, strict=True)) for each in zip(labels.tolist(), scores.tolist(), strict=True)
-        ]
+        rows = (each.reshape(len(each), -1).tolist() for each in (labels, scores))
+        output = [list(zip(*each, strict=True)) for each in zip(*rows, strict=True)]
+    output = list(output) if isinstance(output, Iterator) else output
+    if output is None or (isinstance(output, list) and any(each is None for each in output)):
+        raise InputError("the model returned None for an image; return its top class, however unsure")
     if isinstance(output, int | str):
         output = [output]
     if not isinstance(output, list | tuple) or len(output) != count:
@@ -82,6 +91,8 @@ def _answer(item: Any) -> list[tuple[Any, Any]] | None:
         return [pair] if (pair := _pair(item)) else list(item.items())
     if not isinstance(item, list | tuple):
         return None
+    if item and all(isinstance(each, str) for each in item):  # ranked, without scores
+        return [(item[0], 1)]
     pairs = [pair] if isinstance(item, tuple) and (pair := _pair(item)) else list(map(_pair, item))
     return None if None in pairs else pairs  # type: ignore[return-value]
 

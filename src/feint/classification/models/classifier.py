@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from feint.classification.models.answers import as_scores
 from feint.classification.models.outputs import Outputs
+from feint.core.advice import assumed
 from feint.core.engine.devices import device_of
+from feint.core.errors import InputError
 from feint.core.io.images import to_tensor
 from feint.core.notes import add_note
 from feint.core.onnx.images import ImageGraph
@@ -53,9 +55,15 @@ class Classifier(nn.Module):
         scores = self._scores(images)
         if scores.shape[1] > 1:
             return scores
+        if len(self.classes or ()) > 2:
+            raise InputError(
+                f"the model returns one float for an image, but has {len(self.classes or ())} classes; "
+                "return a score for each, or the label as a whole number"
+            )
         if self.outputs.kind is None:
             self.outputs = self.outputs.settled(self._scores, images)
-            add_note(self, f"The model's one output is read as the {self.outputs.kind} of the second class.")
+            fact = f"The model's one output is read as the {self.outputs.kind} of the second class."
+            add_note(self, assumed(fact, "give --model-option score=logit or probability"))
         return self.outputs.two_classes(scores)
 
     def network_input(self, images: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
+from feint.core.advice import assumed
 from feint.core.errors import InputError
 from feint.core.randomness import Dice, seeded
 
@@ -73,7 +74,9 @@ class Outputs:
             part.numel() for part in _by_name(output).values() if isinstance(part, Tensor) and _is_flat(part)
         ]
         if self.key is None and "logits" not in _by_name(output) and sizes and sizes[0] < max(sizes):
-            return "The model's first output was taken as its scores; --model-option output=1 takes another."
+            return assumed(
+                "The model's first output was taken as its scores.", "give --model-option output=1"
+            )
         return None
 
     def settled(self, run: Callable[[Tensor], Tensor], images: Tensor) -> "Outputs":

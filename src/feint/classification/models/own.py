@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from feint.classification.models.classifier import Classifier
+from feint.core.advice import doubtful
 from feint.core.engine.devices import device_of, frozen_eval
 from feint.core.engine.wrappers import FixedBatch, exported_shape, source_class
 from feint.core.errors import InputError
@@ -40,7 +41,8 @@ def from_callable(spec: ModelSpec) -> Classifier:
         FixedBatch(network, shape[0]) if shape and shape[0] else network, None, size and Preprocessing(size)
     )
     if spec.normalize is None and (inner := _fed_raw_pixels(model, spec.size or PROBE_SIZE)):
-        add_note(model, f"The {inner} inside the model is given pixels that are not normalised; {_STATE_IT}.")
+        fact = f"The {inner} inside the model is given pixels that are not normalised."
+        add_note(model, doubtful(fact, _STATE_IT))
     return model
 
 

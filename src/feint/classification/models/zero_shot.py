@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from feint.classification.models.named import Request
+from feint.core.advice import assumed
 from feint.core.errors import InputError
 from feint.core.notes import add_note
 
@@ -38,7 +39,8 @@ class ZeroShot(nn.Module):
             self.encoder, self.head = network, nn.Linear(texts.shape[1], len(texts))
             self.head.weight.copy_(texts * network.logit_scale.exp())
             self.head.bias.fill_(float(getattr(network, "logit_bias", 0)))
-        add_note(self, f'Zero-shot, over {len(prompts)} classes, with prompts such as "{prompts[0]}"')
+        fact = f'Zero-shot, over {len(prompts)} classes, with prompts such as "{prompts[0]}"'
+        add_note(self, assumed(fact, "give --classes, or --model-option prompt=TEXT"))
 
     def forward(self, images: Tensor, **options: Any) -> Tensor:
         return self.head(_embedding(self.encoder.get_image_features(pixel_values=images, **options)))

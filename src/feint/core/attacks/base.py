@@ -60,6 +60,11 @@ class Attack(Part):
         return None
 
     @property
+    def in_one_shard(self) -> bool:
+        """Whether its examples depend on each other."""
+        return False
+
+    @property
     def baseline(self) -> Self | None:
         """What its figure must be read beside. It is run as well."""
         return None

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from feint.core.advice import sound
 from feint.core.attacks.base import SPARSE_NORMS, Attack
 from feint.core.attacks.placement import placed
 from feint.core.attacks.problem import P, Problem
@@ -36,7 +37,7 @@ def checked_against_noise(
         again = search(repaired)
         if (more := problem.damage(again.inputs) - unharmed) > damage or again.fooled:
             found, damage = again, more
-            problem.log.notes.append("A surrogate gradient did better than the model's own.")
+            problem.log.notes.append(sound("A surrogate gradient did better than the model's own."))
     return noise if chance > damage and not found.fooled else found
 
 

@@ -1,5 +1,7 @@
 """Where to put a patch."""
 
+import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -56,6 +58,37 @@ def tried_places(problem: P, count: int) -> tuple[SearchResult, list[Tensor]]:
         found.merge(rows, trial, trial.loss > found.loss[rows])
     order = losses.argsort(dim=1, descending=True, stable=True)
     return found, [squares[torch.arange(len(order), device=order.device), place] for place in order.T]
+
+
+def plain_patches(problem: Problem, most: int) -> tuple[SearchResult, Tensor]:
+    """Each colour at a corner of the cube, on a grid of places, in `most` passes. Also gives the best square.
+
+    It needs no gradient, so it finds what a filter or a step hides from one.
+    """
+    threat, clean = problem.threat, problem.clean
+    assert isinstance(threat, Patch)
+    corners = itertools.product((0.0, 1.0), repeat=min(clean.shape[1], 3))
+    colours = clean.new_tensor(list(corners)).repeat(1, clean.shape[1])[:, : clean.shape[1], None, None]
+    covered = threat.totals(threat.masked(torch.ones_like(clean)))
+    places = (covered.amax(dim=0) >= covered.max() / 2).nonzero()
+    stride = math.ceil((len(places) * len(colours) / most) ** 0.5)
+    places = places[((places - places[0]) % stride == 0).all(dim=1)]
+    found, squares = SearchResult.at(clean), threat.square(covered, clean)
+    found.zero_gradient.fill_(True)
+    for (top, left), colour in itertools.product(places.tolist(), colours):
+        if not len(rows := (~found.fooled).nonzero()[:, 0]):
+            break
+        (marks := torch.zeros_like(covered[:1]))[:, top, left] = 1
+        some = problem.take(rows)
+        square = threat.square(marks, clean)
+        points = threat.take(rows).at(square).project(some.clean, colour.expand_as(some.clean))
+        loss, fooled, answer, _ = problem.engine.probe(
+            points, some.objective(), differentiate=False, verify=True
+        )
+        better = fooled | (loss > found.loss[rows])
+        found.merge(rows, SearchResult(points, loss, fooled, answer, ~fooled), better)
+        squares[rows[better]] = square
+    return found, squares
 
 
 def placed(problem: P, trials: int = 0) -> P:

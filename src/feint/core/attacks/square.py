@@ -34,6 +34,7 @@ class Square(Attack):
     access = "scores"
 
     queries: PositiveInt = 5000
+    """The most that an example gets."""
     share: Number = Field(0.8, gt=0, le=1)
     """The share of the image that the first squares cover."""
     rescale: bool = True

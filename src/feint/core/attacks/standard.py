@@ -74,6 +74,7 @@ class Fgsm(GradientAttack):
 
 class Iterative(GradientAttack):
     steps: PositiveInt = 10
+    """The most gradient steps."""
     step: Number | None = Field(None, gt=0)
     """The size of a step; by default a quarter of the budget, or more if there are under 10 steps."""
 
@@ -105,7 +106,9 @@ class Pgd(Iterative):
     further_norms = SPARSE_NORMS
 
     random_start: bool = True
+    """Start at a random point of the budget, and not at the clean input."""
     restarts: PositiveInt = 1
+    """Searches from further random starts run on the examples that stand."""
 
     def ascend(self, problem: Problem) -> SearchResult:
         restarts = range(self.restarts if self.random_start else 1)
@@ -120,6 +123,7 @@ class Mim(Iterative):
     """Small steps with momentum, which transfer better (Dong et al. 2018, arXiv:1710.06081)."""
 
     decay: Number = Field(1.0, ge=0)
+    """The share of the momentum that each step keeps."""
 
     def ascend(self, problem: Problem) -> SearchResult:
         return self.search(problem, Momentum(self.schedule(problem), self.decay), self.steps)
@@ -131,6 +135,7 @@ class Apgd(GradientAttack):
     further_norms = ("l1",)
 
     steps: PositiveInt = 100
+    """The most gradient steps."""
 
     @property
     def gradient_steps(self) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from feint.core.advice import doubtful, sound
 from feint.core.attacks.bpda import Bpda
 from feint.core.attacks.objective import Decision
 from feint.core.attacks.problem import P, Problem
@@ -32,7 +33,9 @@ def with_users_surrogates(problem: P) -> P:
     """The problem in which those layers take their gradient from that method."""
     if not (names := users_layers(problem)):
         return problem
-    problem.log.notes.append(f"The gradient of {', '.join(names)} came from its feint_surrogate method.")
+    problem.log.notes.append(
+        sound(f"The gradient of {', '.join(names)} came from its feint_surrogate method.")
+    )
     problem.log.access = "surrogate gradients"
     engine = problem.engine.in_float32().through(_through_users_surrogates)
     engine.search_pass(problem.clean[:1])  # a search would pass over a mistake in the method
@@ -91,7 +94,7 @@ def with_bpda(problem: P, symptom: str | None) -> P | None:
         elif chosen.bypass:
             how = "that skips the steps before the first layer"
         problem.log.notes.append(
-            f"Gradient masking: {symptom}. The attack used a surrogate gradient {how} (BPDA)."
+            sound(f"Gradient masking: {symptom}. The attack used a surrogate gradient {how} (BPDA).")
         )
         problem.log.access = "surrogate gradients"
     return tried[best]
@@ -124,9 +127,11 @@ def _merit(problem: Problem) -> tuple[bool, float]:
 def with_estimated_gradient(problem: P, symptom: str) -> P:
     """The problem with gradients estimated from the model's scores: a black-box search."""
     problem.log.notes.append(
-        f"Gradient masking: {symptom}, and no layer could be reached. The attack estimated gradients from "
-        "scores and added a random search, which is weaker: true robustness may be lower. "
-        "A layer that hides its gradient can be given a feint_surrogate method."
+        doubtful(
+            f"Gradient masking: {symptom}, and no layer could be reached. The attack estimated gradients "
+            "from scores and added a random search, which is weaker: true robustness may be lower.",
+            "give the layer that hides its gradient a feint_surrogate method",
+        )
     )
     problem.log.access, engine = "scores", problem.engine
     spread = min(max(problem.threat.eps / problem.threat.diameter(problem.clean), 1 / 255), 0.1)

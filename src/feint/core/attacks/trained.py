@@ -1,8 +1,9 @@
 """Changes that `feint train` makes once, for use on new inputs."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import Field, PrivateAttr
@@ -15,21 +16,31 @@ from feint.core.io.images import SUFFIXES, read_image, write_png
 from feint.core.io.weights import TRAINED_WEIGHTS, read_weights
 from feint.core.parts import Number
 from feint.core.threats import Norm, Threat
+from feint.core.threats.l0 import highest
 from feint.core.threats.patch import Patch
 
 PRINT_SIDE = 1024  # the least, in pixels
 OBJECT_JITTER = 0.1  # how far from an object's centre its patch may lie, as a share of the box
+INHERITED = ("target", "rotation", "scale", "lighting", "first_frame")
 
 
 class Pattern(nn.Module):
-    """(C, H, W) values in [0, 1], and the budget that they were trained for."""
+    """(C, H, W) values in [0, 1], and the budget and settings that they were trained for."""
 
     eps: Tensor
+    settings: Tensor
 
-    def __init__(self, values: Tensor, eps: float) -> None:
+    def __init__(self, values: Tensor, eps: float, settings: Mapping[str, Any] = {}) -> None:
         super().__init__()
         self.values = nn.Parameter(values)
         self.register_buffer("eps", torch.tensor(eps, dtype=torch.float64))
+        stated = [settings.get(name) for name in INHERITED]
+        self.register_buffer(
+            "settings",
+            torch.tensor(
+                [each if isinstance(each, int | float) else math.nan for each in stated], dtype=torch.float64
+            ),
+        )
 
     def forward(self, images: Tensor) -> Tensor:
         """The values, with the channels of `images`."""
@@ -61,7 +72,13 @@ class Trained(Transform):
         return other
 
     def beside(self, folder: Path) -> Self:
-        return super().beside(folder).model_copy(update={"weights": folder / self._path().expanduser()})
+        """It also takes on the settings that it was trained with, where no others are stated."""
+        moved = super().beside(folder).model_copy(update={"weights": folder / self._path().expanduser()})
+        unset = type(self).model_fields.keys() - self.model_fields_set
+        trained = zip(INHERITED, moved.pattern.settings.tolist(), strict=True)
+        return moved.with_options(
+            {name: each for name, each in trained if name in unset and not math.isnan(each)}
+        )
 
     def files(self) -> list[Path]:
         return [*super().files(), self._file()]
@@ -98,9 +115,10 @@ class Trained(Transform):
 
     def _read(self, path: Path) -> Pattern:
         stored = read_weights(path)
-        if stored.keys() != {f"{self.name}.values", f"{self.name}.eps"}:
+        values, eps, settings = (stored.get(f"{self.name}.{key}") for key in ("values", "eps", "settings"))
+        if values is None or eps is None or settings is None or settings.shape != (len(INHERITED),):
             raise InputError(f"{self._path()} was not written by `feint train --attack {self.name}`")
-        return Pattern(stored[f"{self.name}.values"].float(), float(stored[f"{self.name}.eps"]))
+        return Pattern(values.float(), float(eps), dict(zip(INHERITED, settings.tolist(), strict=True)))
 
 
 class Universal(Trained):
@@ -178,7 +196,7 @@ class TrainedPatch(Trained):
         pattern = torch.full_like(pattern, 0.5) if self.grey else pattern
         draws = scene.dice.child("patch").uniform(len(boxes), 6).mul_(2).sub_(1).tolist()
         results = []
-        for image, own in zip(images, draws, strict=True):
+        for row, (image, own) in enumerate(zip(images, draws, strict=True)):
             results.append(image := image.clone())
             for (left, top, right, bottom), (x, y, size, turn, gain, light) in zip(boxes, own, strict=True):
                 sides = right - left, bottom - top
@@ -189,13 +207,24 @@ class TrainedPatch(Trained):
                 extent = side * (abs(math.cos(angle)) + abs(math.sin(angle)))
                 room = [max(s - extent, 0) / 2 if scene.objects is None else OBJECT_JITTER * s for s in sides]
                 centre = (left + right) / 2 + x * room[0], (top + bottom) / 2 + y * room[1]
+                if scene.mask is not None and scene.objects is None:
+                    centre = _centre_in(scene.mask[row % len(scene.mask)], extent, (x + 1) / 2)
                 lit = (pattern - 0.5) * (1 + 2 * self.lighting * gain) + 0.5 + self.lighting * light
                 _paste(image, lit.clamp(0, 1), centre, side, angle)
         return torch.stack(results)
 
 
+def _centre_in(mask: Tensor, extent: float, draw: float) -> tuple[float, float]:
+    """One of the places where the mask holds most of a square, for a `draw` in [0, 1)."""
+    square = Patch(min(math.ceil(extent) ** 2 / mask.shape[-2:].numel(), 1))
+    totals = square.totals(mask[None].float())[0]
+    places = (totals == totals.max()).nonzero()
+    top, left = (places[int(draw * len(places))] + min(square.side(mask), *mask.shape[-2:]) / 2).tolist()
+    return left, top
+
+
 def _paste(image: Tensor, pattern: Tensor, centre: tuple[float, float], side: float, angle: float) -> None:
-    """In place. The pattern and its outline go through one bilinear sampling, which has a gradient."""
+    """In place. Bilinear sampling gives the pattern a gradient. No more pixels change than its area has."""
     cos, sin, reach = math.cos(angle), math.sin(angle), side * 0.71 + 1
     columns, rows = (
         slice(max(int(at - reach), 0), min(int(at + reach) + 1, most))
@@ -209,5 +238,7 @@ def _paste(image: Tensor, pattern: Tensor, centre: tuple[float, float], side: fl
         for span, at in zip((columns, rows), centre, strict=True)
     )
     grid = torch.stack([across * cos + down[:, None] * sin, down[:, None] * cos - across * sin], dim=-1)
-    shown = F.grid_sample(F.pad(pattern, (0, 0, 0, 0, 0, 1), value=1), grid[None], align_corners=False)[0]
-    image[:, rows, columns] = image[:, rows, columns].clone() * (1 - shown[-1:].detach()) + shown[:-1]
+    shown = F.grid_sample(pattern, grid[None], padding_mode="border", align_corners=False)[0]
+    distance = grid.abs().amax(dim=-1)[None]
+    inside = (distance <= 1) & highest(-distance, int(side**2 + 1e-6))
+    image[:, rows, columns] = shown.where(inside, image[:, rows, columns].clone())

@@ -47,6 +47,7 @@ class Diverse(Iterative):
     copies: PositiveInt = 1
     """Transformed copies, whose gradients make one step."""
     decay: Number = Field(1.0, ge=0)
+    """The share of the momentum that each step keeps."""
 
     @property
     def gradient_steps(self) -> int:

@@ -22,6 +22,8 @@ class Scene:
     frame: int = 0
     objects: Tensor | None = None
     """For a detector or a tracker, its one image's true boxes, (N, 4): left, top, right and bottom."""
+    mask: Tensor | None = None
+    """Where pixels may change, (1 or B, ..., H, W)."""
 
 
 class Transform(Attack):
@@ -36,7 +38,7 @@ class Transform(Attack):
         return Linf(1.0, threat.quantize, threat.mask)
 
     def run(self, problem: Problem) -> Tensor:
-        scene = Scene(problem.dice, problem.threat.eps, objects=problem.objects)
+        scene = Scene(problem.dice, problem.threat.eps, objects=problem.objects, mask=problem.threat.mask)
         if problem.clean.ndim == 4:
             return self.apply(problem.clean, scene)
         frames = enumerate(problem.clean.unbind(1))

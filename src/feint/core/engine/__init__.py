@@ -47,6 +47,8 @@ class Passes:
     backward: int = 0
     fallbacks: int = 0
     """The batches on which the rewritten copy failed."""
+    watch: Callable[[], None] = lambda: None
+    """Called after each batch."""
 
 
 @dataclass
@@ -284,6 +286,7 @@ class Engine:
             try:
                 results.append(run(slice(done, done + size)))
                 done += size
+                self.cost.watch()
             except (RuntimeError, MemoryError) as error:
                 if size <= 1 or not out_of_memory(error):
                     raise

@@ -133,3 +133,10 @@ def thumbnail(pixels: Tensor | Image.Image, side: int = 224) -> str:
     buffer = io.BytesIO()
     image.save(buffer, kind, quality=85)
     return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def require_batch(images: object) -> None:
+    if not isinstance(images, Tensor) or images.ndim != 4 or not len(images):
+        raise InputError(
+            "images must be a tensor shaped (batch, channels, height, width) with at least one image"
+        )

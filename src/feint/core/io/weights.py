@@ -14,6 +14,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from feint.core.advice import assumed
 from feint.core.errors import InputError
 from feint.core.notes import add_note
 
@@ -107,15 +108,13 @@ def read_weights(path: Path | str) -> Weights:
     weights.selector = f"{path}:{taken}{'module.' * wrapped}"
     others = [entry for entry in entries if entry and not taken.startswith(entry)]
     if key or others:
-        rest = f" It also holds {_listed(others)}; choose with --weights FILE:KEY." if others else ""
-        weights.note = (
-            f"The weights are {_listed([taken]) if taken else 'the top level'} of {path.name}.{rest}"
-        )
+        rest = f" It also holds {_listed(others)}." if others else ""
+        fact = f"The weights are {_listed([taken]) if taken else 'the top level'} of {path.name}.{rest}"
+        weights.note = assumed(fact, "choose with --weights FILE:KEY")
     if not key and _has_shadow(content):
-        weights.note = (
-            f"{weights.note or ''} {path.name} also holds a moving average as a list without names, which "
-            "was not used; to score that, copy it into the model and save its state dict."
-        ).strip()
+        fact = f"{path.name} also holds a moving average as a list without names, which was not used."
+        shadow = assumed(fact, "copy that into the model and save its state dict")
+        weights.note = f"{weights.note or ''} {shadow}".strip()
     return weights
 
 

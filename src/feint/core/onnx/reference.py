@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from feint.core.advice import doubtful
 from feint.core.errors import InputError, import_extra
 from feint.core.notes import add_note
 from feint.core.onnx.graph import Graph
@@ -26,7 +27,8 @@ def compare_with_onnxruntime(graph: Graph, path: Path, *probes: Tensor) -> None:
         expected = session.run(None, {k: v.numpy() for k, v in zip(graph.input_names, typed, strict=True)})
     except Exception as error:  # its errors share no base class
         reason = " ".join(str(error).split())[:200]
-        add_note(graph, f"{path.name} was not compared with onnxruntime, which failed on a probe: {reason}")
+        fact = f"{path.name} was not compared with onnxruntime, which failed on a probe: {reason}"
+        add_note(graph, doubtful(fact, "first check the clean figure against your own runtime's"))
         return
     try:
         with torch.no_grad():

@@ -99,7 +99,11 @@ class Threat(PerExample, ABC):
         """With its mask, a study's (1, 1, H, W), stretched over `inputs`."""
         if self.mask is None:
             return self
-        mask = F.interpolate(self.mask.byte(), inputs.shape[-2:], mode="nearest-exact").bool()
+        sides = inputs.shape[-2:]
+        mask = F.adaptive_max_pool2d(
+            self.mask.float(), tuple(map(min, sides, self.mask.shape[2:]))
+        )  # keeps thin lines
+        mask = F.interpolate(mask, sides, mode="nearest-exact").bool()
         return replace(self, mask=mask.view(*[1] * (inputs.ndim - 2), *mask.shape[2:]).to(inputs.device))
 
     def take(self, rows: Rows) -> Self:

@@ -25,6 +25,7 @@ class Auto(Queried, DetectorAttack):
     goal: Goal = "any"
     """Lower the mAP, hide objects, invent them, or give them a wrong class."""
     steps: PositiveInt = 38
+    """The most gradient steps."""
 
     @property
     def gradient_steps(self) -> int:

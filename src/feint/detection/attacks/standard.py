@@ -81,6 +81,7 @@ class Dag(_Gradient):
     """Turns the candidates that are still right, until none is (Xie et al. 2017, arXiv:1703.08603)."""
 
     steps: PositiveInt = 200
+    """The most gradient steps."""
     step: Number = Field(0.5 / 255, gt=0)
     """The most that a value moves in one step."""
 

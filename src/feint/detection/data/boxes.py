@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from feint.core.advice import assumed
 from feint.core.errors import InputError
 from feint.core.io.files import safe_name, write_text
 from feint.dense.classes import has_gaps, outputs_by_name
@@ -53,10 +54,8 @@ class Boxes(DenseData):
         ):
             return list(range(self.outputs))
         if names and not order and len(names) == self.outputs and self.listing.ordered:
-            self.notes = [
-                *self.notes,
-                "The model has no class names, so its outputs are the data's classes in order.",
-            ]
+            fact = "The model has no class names, so its outputs are the data's classes in order."
+            self.notes = [*self.notes, assumed(fact, "give --classes")]
             return list(range(self.outputs))
         raise InputError(
             f"cannot match the data's {len(names) if names else 'unnamed'} classes to the model's "
@@ -80,10 +79,10 @@ class Boxes(DenseData):
         if missing:
             some = ", ".join(names[label] for label in missing[:5])
             objects = sum(counts[label] for label in missing)
-            self.notes = [
-                *self.notes,
-                f"{objects:,} objects of {len(missing)} classes that the model lacks ({some}) are left out.",
-            ]
+            fact = (
+                f"{objects:,} objects of {len(missing)} classes that the model lacks ({some}) are left out."
+            )
+            self.notes = [*self.notes, assumed(fact, "give --classes with the data's names")]
 
     def _annotation(self, position: int) -> Annotation:
         assert self.listing.annotation is not None

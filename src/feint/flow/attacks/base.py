@@ -30,20 +30,36 @@ class FlowAttack(Attack):
     """The most that any one value may change, whatever the norm."""
     detect: bool = True
     """Also give the three detectors' scores, which take two more passes."""
+    video: bool = False
+    """Change each frame of a video once, for both pairs that it is in. --save-video sets it."""
 
     @model_validator(mode="after")
     def _has_a_target(self) -> Self:
         if self.target == "target":
             raise ValueError("target=target names nothing; give a category such as vehicle")
+        if self.video and self.frames == "both":
+            raise ValueError("in a video, each pair changes its first frame; leave out `frames`")
         return self
 
     @property
+    def in_one_shard(self) -> bool:
+        return self.video
+
+    @property
     def frame_count(self) -> int:
-        return 2 if self.frames == "both" or (self.frames is None and self.target == "all") else 1
+        return (
+            2
+            if self.frames == "both" or (self.frames is None and self.target == "all" and not self.video)
+            else 1
+        )
 
     @property
     def scope(self) -> dict[str, str]:
-        return {"target": self.target, "perturb": self.perturb, "frames": str(self.frame_count)}
+        return {
+            "target": self.target,
+            "perturb": self.perturb,
+            "frames": "all" if self.video else str(self.frame_count),
+        }
 
     def restricted(self, threat: Threat) -> Threat:
         return replace(threat, cap=self.cap)

@@ -71,7 +71,7 @@ class FlowProblem(Problem):
     def reference(self) -> Tensor:
         """The clean flow as the search sees it, so that its own rounding does not count as a shift."""
         draws = RANDOM_DRAWS if self.engine.random else 1
-        return torch.stack([self.engine.fast(self.clean) for _ in range(draws)]).mean(dim=0)
+        return torch.stack([self.engine.fast(self.flows.pair.frames) for _ in range(draws)]).mean(dim=0)
 
     def search(self, objective: Objective, rule: StepRule, **options: Any) -> SearchResult:
         """The gradient loop, by default for its last point. `planned` counts all of an attack's steps."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from feint.core.figures import Bars, Figure, Gallery, Lines, Picture, Series, Strip
+from feint.core.figures import Bars, Figure, Gallery, Lines, Picture, Series, Strip, showing
 from feint.core.grouping import grouped
 from feint.core.task import Finished
 from feint.core.vision.label_maps import CATEGORIES
@@ -12,8 +12,7 @@ from feint.flow.metrics.detectors import DETECTORS
 from feint.flow.metrics.measures import HORIZON
 from feint.flow.metrics.records import METRICS, mean_of
 
-SHOWN_RESULTS, SHOWN_PAIRS = 5, 2
-PAPER_ALPHAS = (0, 10)
+SHOWN_PAIRS = 2
 
 _GALLERIES = {
     "flow": (
@@ -31,14 +30,9 @@ _GALLERIES = {
 
 def figures(finished: Sequence[Finished]) -> list[Figure]:
     attacked = [each for each in finished if _is_attack(each)]
-    # Of a sweep over alpha or the budget, the paper's two alphas at the largest budget go first.
-    ranked = sorted(
-        attacked, key=lambda f: (f.result.settings.get("alpha", 0) not in PAPER_ALPHAS, -f.result.eps)
-    )
-    shown = [each for each in attacked if any(each is kept for kept in ranked[:SHOWN_RESULTS])]
     return [
-        *_galleries(shown or finished[:1]),
-        *_categories(shown),
+        *_galleries(attacked or finished[:1]),
+        *_categories(attacked),
         *_alpha_curves(attacked),
         *_trade_offs(attacked),
     ]
@@ -51,7 +45,7 @@ def _is_attack(finished: Finished) -> bool:
 def _name(finished: Finished, among: Sequence[Finished]) -> str:
     result = finished.result
     attack = result.attack
-    if "alpha" in result.settings and "alpha=" not in attack:  # labels leave defaults out
+    if attack.startswith("consistent") and "alpha=" not in attack:  # labels leave defaults out
         attack += f"{',' if ':' in attack else ':'}alpha={result.settings['alpha']:g}"
     return attack if len({each.result.budget for each in among}) == 1 else f"{attack} at {result.budget}"
 
@@ -72,7 +66,8 @@ def _galleries(shown: Sequence[Finished]) -> Iterator[Gallery]:
                     pictures.append(Picture(image=picture.image, caption=words))
             strips.append(Strip(title=pair, pictures=pictures))
         if strips and (kind != "change" or _is_attack(shown[0])):
-            yield Gallery(title=title, caption=caption, strips=strips, wide=True)
+            cut = showing(len(strips), max(each.result.n for each in shown), "pairs")
+            yield Gallery(title=title, caption=caption + cut, strips=strips, wide=True)
 
 
 def _categories(shown: Sequence[Finished]) -> Iterator[Bars]:
@@ -126,16 +121,17 @@ def _trade_offs(attacked: Sequence[Finished]) -> Iterator[Lines]:
     scored = [each for each in attacked if DETECTORS.keys() <= each.result.metrics.keys()]
     groups = grouped(sorted(scored, key=lambda f: f.result.eps), lambda f: (f.result.attack, f.result.norm))
     sweeps = [group for group in groups.values() if len(group) > 1] or list(groups.values())
+    cut = showing(len(sweeps), len(groups), "attacks: those that ran at several budgets")
     for name, label in DETECTORS.items() if len(scored) > 1 else ():
         series = []
-        for group in sweeps[: 2 * SHOWN_RESULTS]:
+        for group in sweeps:
             metrics = [each.result.metrics for each in group]
             x = [metrics[0][f"clean_{name}"].value, *(each[name].value for each in metrics)]
             y = [0, *(each["ttc_error"].value for each in metrics)]
             series.append(Series(label=_name(group[0], group[:1]), x=x, y=y))
         yield Lines(
             title=f"{label} and TTC error",
-            caption="From the clean pairs through each budget. Up and left is more harm, less noticed.",
+            caption="From the clean pairs through each budget. Up and left is more harm, less noticed." + cut,
             x_label=label,
             y_label="TTC error on the target",
             series=series,

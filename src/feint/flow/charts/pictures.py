@@ -36,6 +36,11 @@ def colour_wheel(flow: Tensor, radius: float) -> Tensor:
     return torch.from_numpy(np.where(speed <= 1, 1 - speed * (1 - hue), 0.75 * hue)).float()
 
 
+def wheel_radius(clean: Tensor) -> float:
+    """It follows from the clean flow alone, so all attacks on a pair share one scale."""
+    return max(HEADROOM * float(np.quantile(length(clean).cpu().numpy(), 0.99)), 1.0)
+
+
 def collision_map(flow: Tensor) -> Tensor:
     """Time to collision on a log scale: bright is imminent, black is `HORIZON` or never."""
     from matplotlib import colormaps
@@ -51,8 +56,7 @@ def _outlined(frame: Tensor, target: Tensor) -> Tensor:
 
 
 def strip(pair: Pair, frames: Tensor, target: Tensor, clean: Tensor, flow: Tensor) -> Strip:
-    """The wheel's radius follows from the clean flow alone, so all attacks on a pair share one scale."""
-    radius = max(HEADROOM * float(np.quantile(length(clean).cpu().numpy(), 0.99)), 1.0)
+    radius = wheel_radius(clean)
     change, factor = magnified(frames[0, 0] - pair.frames[0, 0])
     pictures = [
         (_outlined(pair.frames[0, 0], target), "First frame" + ("" if target.all() else ", target outlined")),

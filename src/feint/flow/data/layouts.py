@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
 
+from feint.core.advice import assumed
 from feint.core.errors import InputError
 from feint.core.io.files import child, entries, read_text
 from feint.core.io.images import SUFFIXES, image_files
@@ -105,7 +106,12 @@ def _chairs(folder: Path, part: str | None, training: bool) -> Layout | None:
             PairFiles(n, frames[n + first], frames[n + second], truths.get(n + flow), (n + first, n))
             for n in names
         ]
-        return Layout(pairs, folder, split=split, notes=[f"FlyingChairs' {split} split."] if split else [])
+        return Layout(
+            pairs,
+            folder,
+            split=split,
+            notes=[assumed(f"This is FlyingChairs' {split} split.", "give --split")] if split else [],
+        )
     return None
 
 
@@ -161,7 +167,11 @@ def _sintel(folder: Path, rendering: str | None) -> Layout | None:
                 pairs.append(PairFiles(name, first, second, truths.get(first.stem.lower()), names))
     if not pairs:
         return None
-    return Layout(pairs, root, notes=[f"Sintel's {scenes[0].parent.name} pass."])
+    return Layout(
+        pairs,
+        root,
+        notes=[assumed(f"This is Sintel's {scenes[0].parent.name} pass.", "give the other one's folder")],
+    )
 
 
 def _middlebury(folder: Path) -> Layout | None:

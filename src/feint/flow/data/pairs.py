@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import xxhash
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from feint.core.advice import assumed
 from feint.core.errors import InputError
 from feint.core.io import files, video
 from feint.core.io.images import checked_pixels, read_image, write_png
@@ -24,7 +26,9 @@ from feint.flow.data.formats import read_flow, write_flo
 from feint.flow.data.layouts import Layout, frame_folder, recognise
 
 MAX_FRAME_PIXELS = 3_000_000  # HD1K's fit; an attack works on whole frames, whatever size the model takes
-NO_TRUTH = "There is no ground truth: the model's own clean flow is the reference."
+NO_TRUTH = assumed(
+    "There is no ground truth: the model's own clean flow is the reference.", "add the true flow"
+)
 
 
 @dataclass
@@ -130,6 +134,7 @@ class FilePairs(Pairs):
         ids, truth = [pair.id for pair in layout.pairs], any(pair.truth for pair in layout.pairs)
         super().__init__(ids, Labels(layout.root, labels), truth=truth)
         self.layout, self.split = layout, layout.split
+        self.is_video = all(one.second == following.first for one, following in pairwise(layout.pairs))
         self.notes = [*layout.notes, *self.notes]
 
     def names(self, position: int) -> Sequence[str]:
@@ -163,6 +168,8 @@ class FilePairs(Pairs):
 
 class VideoPairs(Pairs):
     """Each frame with the next, named by the first one's number from 0. Reading in order decodes once."""
+
+    is_video = True
 
     def __init__(self, path: Path, labels: Path | None) -> None:
         ids = [f"{number:06d}" for number in range(video.count_frames(path) - 1)]

@@ -3,18 +3,22 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from feint.core.advice import doubtful, sound
 from feint.core.stats import Estimate, bootstrap, bootstrap_pooled, maximum
 from feint.core.summary import Metric
 from feint.core.task import Record
 from feint.flow.metrics.detectors import DETECTORS
 
 METRICS = {
-    "target_shift": Metric(label="Target shift", better="lower", unit="px", relative=True),
+    "target_shift": Metric(
+        label="Target shift", better="lower", unit="px", relative=True, spoken="shift in the flow"
+    ),
     "off_target_shift": Metric(label="Off-target shift", better="lower", unit="px", relative=True),
     "epe": Metric(label="EPE", better="lower", unit="px", clean="clean_epe"),
     "clean_epe": Metric(label="Clean EPE", better="lower", unit="px"),
     "fl_all": Metric(label="Fl-all", better="lower", unit="percent", clean="clean_fl_all"),
     "clean_fl_all": Metric(label="Clean Fl-all", better="lower", unit="percent"),
+    "clean_shift": Metric(label="Shift from the defence alone", better="lower", unit="px", relative=True),
     "mean_l1": Metric(label="Mean change", better="higher", unit="levels"),
     "linf": Metric(label="Largest change", better="higher", unit="levels"),
     "ttc_error": Metric(label="TTC error", better="lower", unit="percent", relative=True),
@@ -50,11 +54,16 @@ def caveats(records: Sequence[Record]) -> list[str]:
     if (true := [record for record in records if "true_motion" in record]) and (
         fmean(record["clean_epe"] for record in true) > 0.9 * fmean(record["true_motion"] for record in true)
     ):
-        notes.append("The clean flow is no better than predicting no motion; check the model's weights.")
-    if 0 < (known := sum("epe" in record for record in records)) < len(records):
-        notes.append(f"EPE and Fl-all cover the {known} of {len(records)} pairs that have ground truth.")
-    if short := [used for record in records if (used := record.get("budget_used", 1)) < 0.9]:
         notes.append(
+            doubtful("The clean flow is no better than predicting no motion.", "check the model's weights")
+        )
+    if 0 < (known := sum("epe" in record for record in records)) < len(records):
+        notes.append(
+            sound(f"EPE and Fl-all cover the {known} of {len(records)} pairs that have ground truth.")
+        )
+    if short := [used for record in records if (used := record.get("budget_used", 1)) < 0.9]:
+        fact = (
             f"On {len(short)} of {len(records)} pairs the attack spent only {fmean(short):.0%} of its budget."
         )
+        notes.append(doubtful(fact, "give it more steps, or use auto"))
     return notes

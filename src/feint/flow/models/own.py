@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from feint.core.errors import InputError
@@ -25,6 +27,7 @@ class Own(FlowModel):
             flow = flow.get("flow", flow)
         if isinstance(flow, list | tuple) and flow:
             flow = flow[-1]
+        flow = torch.as_tensor(flow, device=first.device) if isinstance(flow, np.ndarray) else flow
         wanted = (len(first), 2, *first.shape[2:])
         if not isinstance(flow, Tensor) or flow.shape != wanted:
             given = tuple(flow.shape) if isinstance(flow, Tensor) else f"a {type(flow).__name__}"

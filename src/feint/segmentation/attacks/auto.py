@@ -51,6 +51,7 @@ class Auto(Queried, SegmenterAttack):
     further_norms = SPARSE_NORMS
 
     steps: PositiveInt = 88
+    """The most gradient steps."""
 
     @property
     def gradient_steps(self) -> int:

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from feint.core.advice import assumed
 from feint.core.errors import InputError
 from feint.core.io.files import safe_name
 from feint.core.vision.label_maps import fitted
@@ -117,7 +118,8 @@ class Masks(DenseData):
                 self.names = list(own)
         if self.outputs == 2 and set(np.flatnonzero(self._counts)) == {0, IGNORED}:
             table[IGNORED] = 1
-            self.notes = [*self.notes, "The masks are black and white; white is read as class 1."]
+            fact = "The masks are black and white; white is read as class 1."
+            self.notes = [*self.notes, assumed(fact, "save them with class numbers")]
         elif self.outputs == 2 and not order and self._counts[IGNORED] > 3 * self._counts[1] > 0:
             raise InputError(
                 f"the masks hold some 1 and far more {IGNORED}; keep one of them for the second class, or "
@@ -125,7 +127,8 @@ class Masks(DenseData):
             )
         elif table[count] == INVALID and self._counts[count]:
             table[count] = UNSCORED
-            self.notes = [*self.notes, f"Pixels marked {count}, one past the last class, are not scored."]
+            fact = f"Pixels marked {count}, one past the last class, are not scored."
+            self.notes = [*self.notes, assumed(fact, "give --label-order from-1")]
         return table
 
     def _check_order(self, first: Tensor) -> None:

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from feint.core.advice import assumed
 from feint.core.errors import InputError
 from feint.core.notes import add_note
 from feint.dense.model import DenseModel
@@ -51,6 +53,7 @@ class Segmenter(DenseModel):
                     f"choose the segmenter's scores from {list(maps)} with --model-option output=NAME"
                 )
             output = maps[key]
+        output = torch.as_tensor(output, device=images.device) if isinstance(output, np.ndarray) else output
         if not (isinstance(output, Tensor) and output.ndim == 4 and output.is_floating_point()):
             shape = tuple(getattr(output, "shape", ())) or type(output).__name__
             raise InputError(
@@ -65,7 +68,8 @@ class Segmenter(DenseModel):
             whole = len(maps[0]) == 1 or (maps.sum(dim=1) - 1).abs().max() < 1e-3
             self.score = "probability" if shares and whole else "logit"
             if len(maps[0]) == 1:
-                add_note(self, f"The model's one map is read as the {self.score} of the second class.")
+                fact = f"The model's one map is read as the {self.score} of the second class."
+                add_note(self, assumed(fact, "give --model-option score=logit or probability"))
         if len(maps[0]) == 1:
             maps = (
                 torch.cat([-maps, maps], dim=1) / 2

@@ -22,7 +22,7 @@ from feint.core.threats import LEVELS, Threat
 from feint.core.threats.patch import Patch
 from feint.core.vision.boxes import NAN_BOX, Box
 from feint.core.vision.insets import Inset
-from feint.tracking.attacks.objectives import Escape
+from feint.tracking.attacks.objectives import Escape, Inflate
 from feint.tracking.data.frames import Frame, Window
 from feint.tracking.models.stateful import Stateful
 from feint.tracking.models.tracker import Candidates, CropTracker, Tracker
@@ -54,6 +54,11 @@ class FrameProblem(Problem):
     def objective(self) -> Escape:
         assert self.view.unattacked is not None
         return Escape(self.view, self.view.unattacked)
+
+    def shared_objective(self, inputs: Tensor) -> Inflate:
+        """One patch cannot know which way to lead the box, but it can make it grow in every frame."""
+        assert self.view.unattacked is not None
+        return Inflate(self.view, self.view.unattacked)
 
     @property
     def objects(self) -> Tensor:

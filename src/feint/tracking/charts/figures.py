@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feint.core.figures import Figure, Gallery, Lines, Radar, Series, Table
+from feint.core.figures import Figure, Gallery, Lines, Radar, Series, Table, showing
 from feint.core.task import Finished, Record
 from feint.tracking.charts.filmstrip import LEGEND
 from feint.tracking.metrics import onepass, vot
@@ -28,23 +28,44 @@ class Run:
         values = [None if value is None or np.isnan(value) else round(float(value), 4) for value in y]
         return Series(label=label, x=list(x), y=values, dashed=bool(self.prefix))
 
+    def expectations(self, tag: str | None = None) -> list[np.ndarray]:
+        return [vot.expectation(record, self.prefix, tag) for record in self.records]
+
     def mean(self, name: str) -> np.ndarray:
         return np.mean([record[self.prefix + name] for record in self.records], axis=0)
 
 
+def runs_of(finished: Sequence[Finished]) -> list[Run]:
+    """One tracker's: the clean one, then one for each attack."""
+    return [
+        Run("clean", max(finished, key=lambda each: each.result.n).records(), "clean_"),
+        *(Run(_label(each), _light(each.records())) for each in finished if each.result.attack != "none"),
+    ]
+
+
+def _label(finished: Finished) -> str:
+    return f"{finished.result.attack}, {finished.result.budget}"
+
+
+def curves(runs: Sequence[Run]) -> Iterator[Lines]:
+    return _expected_overlap(runs) if with_resets(runs[0].records) else _plots(runs)
+
+
 def figures(finished: Sequence[Finished]) -> list[Figure]:
-    attacked = [each for each in finished if each.result.attack != "none"]
-    labels = [f"{each.result.attack}, {each.result.budget}" for each in attacked]
-    runs = [Run("clean", max(finished, key=lambda each: each.result.n).records(), "clean_")]
-    runs += [Run(label, _light(each.records())) for label, each in zip(labels, attacked, strict=True)]
-    drawn = [*(_vot(runs) if with_resets(runs[0].records) else _one_pass(runs)), *_timelines(runs)]
+    runs = runs_of(finished)
+    drawn = [
+        *curves(runs),
+        *(_by_tag if with_resets(runs[0].records) else _by_sequence_attribute)(runs),
+        *_timelines(runs),
+    ]
     strips = [
-        (rank, strip.model_copy(update={"title": f"{strip.title}: {label}"}))
-        for label, each in zip(labels, attacked, strict=True)
+        (rank, strip.model_copy(update={"title": f"{strip.title}: {_label(each)}", "facts": {}}))
+        for each in finished
         for rank, strip in enumerate(each.strips)
     ]
-    if shown := [strip for _, strip in sorted(strips, key=lambda pair: pair[0])[:STRIPS]]:
-        drawn.append(Gallery(title="Attacked frames", caption=LEGEND, strips=shown, wide=True))
+    if shown := [strip for _, strip in sorted(strips, key=lambda pair: pair[0])[: max(STRIPS, len(runs))]]:
+        cut = showing(len(shown), sum(len(run.records) for run in runs[1:]), "attacked sequences")
+        drawn.append(Gallery(title="Attacked frames", caption=LEGEND + cut, strips=shown, wide=True))
     return drawn
 
 
@@ -55,7 +76,7 @@ def _light(records: list[Record]) -> list[Record]:
     ]
 
 
-def _one_pass(runs: Sequence[Run]) -> Iterator[Figure]:
+def _plots(runs: Sequence[Run]) -> Iterator[Lines]:
     for name, thresholds, x_label, caption in (
         (
             "success",
@@ -82,6 +103,8 @@ def _one_pass(runs: Sequence[Run]) -> Iterator[Figure]:
             ],
         )
 
+
+def _by_sequence_attribute(runs: Sequence[Run]) -> Iterator[Figure]:
     def success(run: Run, attribute: str) -> float:
         values = [
             record[run.prefix + "success"] for record in run.records if attribute in record["attributes"]
@@ -92,15 +115,12 @@ def _one_pass(runs: Sequence[Run]) -> Iterator[Figure]:
     yield from _by_attribute("Success", attributes, runs, success)
 
 
-def _vot(runs: Sequence[Run]) -> Iterator[Figure]:
+def _expected_overlap(runs: Sequence[Run]) -> Iterator[Lines]:
     shortest = vot.headline(runs[0].records)[1]
 
-    def parts(run: Run, tag: str | None = None) -> list[np.ndarray]:
-        return [vot.expectation(record, run.prefix, tag) for record in run.records]
-
     def curve(run: Run) -> Series:
-        values = vot.expected_curve(parts(run))
-        return run.series(values.tolist(), range(1, len(values) + 1), vot.eao(parts(run), shortest))
+        values = vot.expected_curve(parts := run.expectations())
+        return run.series(values.tolist(), range(1, len(values) + 1), vot.eao(parts, shortest))
 
     yield Lines(
         title="Expected overlap",
@@ -110,6 +130,10 @@ def _vot(runs: Sequence[Run]) -> Iterator[Figure]:
         y_range=(0, 1),
         series=[curve(run) for run in runs],
     )
+
+
+def _by_tag(runs: Sequence[Run]) -> Iterator[Figure]:
+    shortest = vot.headline(runs[0].records)[1]
 
     def failures(run: Run, tag: str) -> float:
         return sum(
@@ -122,7 +146,7 @@ def _vot(runs: Sequence[Run]) -> Iterator[Figure]:
     tags = sorted(
         {tag for record in runs[0].records for tag, marks in record["tags"].items() if "1" in marks}
     )
-    yield from _by_attribute("EAO", tags, runs, lambda run, tag: vot.eao(parts(run, tag), shortest))
+    yield from _by_attribute("EAO", tags, runs, lambda run, tag: vot.eao(run.expectations(tag), shortest))
     if tags:
         rows = [[run.label, *(str(failures(run, tag)) for tag in tags)] for run in runs]
         yield Table(title="Failures by attribute", header=["attack", *tags], rows=rows)
@@ -153,6 +177,7 @@ def _timelines(runs: Sequence[Run]) -> Iterator[Figure]:
                 )
         yield Lines(
             title=f"Overlap over time: {name}",
+            caption=showing(TIMELINES, len(runs[-1].records), "sequences").strip(),
             x_label="frame",
             y_label="overlap",
             y_range=(0, 1),

@@ -24,8 +24,8 @@ MAX_BOX_SCALE = 4  # times the frame's side; a larger box is in other units or f
 class Clip:
     name: str
     benchmark: Benchmark
-    source: Path | Sequence[Path]
-    """A video file, or the frames' files."""
+    source: Path | Sequence[Path] | np.ndarray
+    """A video file, the frames' files, or their (T, H, W, 3) bytes."""
     regions: list[list[float]]
     """Each frame's true box or polygon; only the first frame's when there is no ground truth."""
     flags: dict[str, np.ndarray] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class Clip:
         if isinstance(self.source, Path):
             pictures = (frame.permute(1, 2, 0).numpy() for frame in video.read_frames(self.source))
         else:
-            pictures = (np.asarray(open_image(path)) for path in self.source)
+            pictures = (_pixels(each) for each in self.source)
         index, first = 0, None
         for index, pixels in enumerate(islice(pictures, self.last)):
             frame = Frame(pixels, device)
@@ -87,7 +87,7 @@ class Clip:
 
     def frame(self, index: int, device: torch.device) -> Frame:
         assert not isinstance(self.source, Path)
-        return Frame(np.asarray(open_image(self.source[index])), device)
+        return Frame(_pixels(self.source[index]), device)
 
     def _checked(self, frame: Frame) -> tuple[int, int]:
         box, (width, height) = self.box(0), frame.size
@@ -98,6 +98,10 @@ class Clip:
                 f"the {width} x {height} frame; give left, top, width and height in pixels"
             )
         return frame.size
+
+
+def _pixels(frame: Path | np.ndarray) -> np.ndarray:
+    return np.asarray(open_image(frame)) if isinstance(frame, Path) else frame
 
 
 def polygon_box(polygon: Sequence[float]) -> Box:

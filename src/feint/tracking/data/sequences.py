@@ -6,25 +6,32 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+import torch
 import xxhash
+from torch import Tensor
 
+from feint.core.advice import assumed
 from feint.core.errors import InputError
 from feint.core.io import video
 from feint.core.io.files import child, digest, read_text
+from feint.core.io.images import checked_pixels
 from feint.core.io.splits import TEST, TRAINING, VALIDATION, WHOLE, choose, require_whole, split_folders
 from feint.core.specs import DataSpec
 from feint.core.task import Data
+from feint.core.threats.base import LEVELS
 from feint.tracking.data.annotations import read_attributes
 from feint.tracking.data.clips import Clip
 from feint.tracking.data.layouts import Target, find_targets, frames_in, holds_sequences, read_clip
 
-NO_TRUTH = (
+NO_TRUTH = assumed(
     "There is no ground truth after the first frame, so the tracker's own clean track is the reference: "
-    "the figures say how far an attack moves it, not how well it tracks."
+    "the figures say how far an attack moves it, not how well it tracks.",
+    "give sequences with a box for each frame",
 )
-WHOLE_TIGER = (
-    "Tiger1 is scored on all 354 frames, as got10k scores it. To start at frame 6, as pysot-toolkit does, "
-    "delete the first five lines of its annotations."
+WHOLE_TIGER = assumed(
+    "Tiger1 is scored on all 354 frames, as got10k scores it.",
+    "delete the first five lines of its annotations, to start where pysot-toolkit does",
 )
 EAO_LENGTHS = {"2016": (108, 371), "2019": (46, 291)}
 """By VOT's year, as pysot-toolkit has them."""
@@ -33,6 +40,8 @@ _LASOT_LISTS = {"train": "training_set.txt", "test": "testing_set.txt"}
 
 class Clips(Data):
     """Annotations are checked at once and read again when needed, so memory stays flat."""
+
+    is_video = True
 
     def __init__(
         self, sources: Sequence[Target | Clip], attributes: dict[str, list[str]], year: str = ""
@@ -50,7 +59,10 @@ class Clips(Data):
         self.notes = [] if self.labelled else [NO_TRUTH]
         if lengths := self.clip(0).eao_lengths:
             self.notes.append(
-                f"EAO is averaged over VOT{year}'s lengths, {lengths[0]} to {lengths[1]} frames."
+                assumed(
+                    f"EAO is averaged over VOT{year}'s lengths, {lengths[0]} to {lengths[1]} frames.",
+                    "take the year out of the folder's name",
+                )
             )
         if "Tiger1" in self.ids and len(self.clip(self.ids.index("Tiger1")).regions) == 354:
             self.notes.append(WHOLE_TIGER)
@@ -78,16 +90,22 @@ class Clips(Data):
                 clip.attributes,
                 *(clip.eao_lengths or ()),
             )
-            pixels = digest(_files(clip))
+            pixels = "".join(_digests(clip)) if isinstance(clip.source, np.ndarray) else digest(_files(clip))
             state.update(repr((labels, pixels)).encode())
         return state.hexdigest()
 
     def contents(self, positions: Sequence[int]) -> list[list[str]]:
-        return [[digest([path]) for path in _files(clip)] for clip in map(self.clip, positions)]
+        return [_digests(self.clip(position)) for position in positions]
 
 
 def _files(clip: Clip) -> Sequence[Path]:
-    return [clip.source] if isinstance(clip.source, Path) else clip.source
+    return [clip.source] if isinstance(clip.source, Path) else list(clip.source)
+
+
+def _digests(clip: Clip) -> list[str]:
+    if isinstance(clip.source, np.ndarray):
+        return [xxhash.xxh3_64_hexdigest(frame.tobytes()) for frame in clip.source]
+    return [digest([path]) for path in _files(clip)]
 
 
 def is_tracking_data(spec: DataSpec) -> bool:
@@ -98,7 +116,7 @@ def is_tracking_data(spec: DataSpec) -> bool:
 
 def open_clips(spec: DataSpec, *, training: bool = False) -> Clips:
     if not isinstance(spec.path, str | Path):
-        raise InputError("tracking data is a path: a folder of sequences, or a video with a box")
+        return Clips([_of_tensors(spec)], {})
     path = Path(spec.path)
     if not path.exists():
         raise InputError(f"no data at {path}")
@@ -121,6 +139,29 @@ def open_clips(spec: DataSpec, *, training: bool = False) -> Clips:
     clips = Clips(targets, read_attributes(table) if table else {}, years[-1] if years else "")
     clips.split = split
     return clips
+
+
+def _of_tensors(spec: DataSpec) -> Clip:
+    frames, boxes = (
+        spec.path if isinstance(spec.path, tuple) and len(spec.path) == 2 else (spec.path, spec.box)
+    )
+    if not isinstance(frames, Tensor) or frames.ndim != 4 or frames.shape[1] != 3 or boxes is None:
+        raise InputError(
+            "tracking data is a path, or (frames, boxes): a (T, 3, H, W) tensor with its first box or all"
+        )
+    regions = torch.as_tensor(boxes).double()
+    if regions.shape not in ((4,), (1, 4), (len(frames), 4)) or not regions.view(-1, 4)[0, 2:].min() > 0:
+        raise InputError("give the first box, or one for each frame, as left, top, width and height")
+    spec.refuse(
+        "labels",
+        "split",
+        "label_column",
+        "label_order",
+        *["box"] * isinstance(spec.path, tuple),
+        because="the frames come with their boxes",
+    )
+    levels = (checked_pixels(frames, "frames") * LEVELS).round().byte().permute(0, 2, 3, 1).contiguous()
+    return Clip("frames", "own", levels.cpu().numpy(), regions.view(-1, 4).tolist())
 
 
 def _own_clip(path: Path, box: Sequence[float]) -> Clip:

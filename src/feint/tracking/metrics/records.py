@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from feint.core.advice import assumed, doubtful
 from feint.core.stats import FEWEST_RESAMPLED, Estimate, bootstrap, maximum
 from feint.core.summary import Metric
 from feint.core.task import Record
@@ -35,6 +36,7 @@ METRICS = {
             better=better,
             unit=unit,
             clean=None if prefix else f"clean_{name}",
+            spoken="success score" if prefix + name == "success" else None,
         )
         for name, (label, better, unit) in _QUALITIES.items()
         for prefix in ("", "clean_")
@@ -121,20 +123,33 @@ def score(record: Record) -> float:
     return vot.eao([vot.expectation(record)], vot.headline([record])[1])
 
 
+def reweighted_eao(records: Sequence[Record], weights: np.ndarray) -> np.ndarray:
+    parts, shortest = np.array([vot.expectation(record) for record in records]), vot.headline(records)[1]
+    return np.array([vot.eao([pooled], shortest) for pooled in np.tensordot(weights, parts, 1)])
+
+
 def caveats(records: Sequence[Record]) -> list[str]:
     notes = []
     if len(records) < FEWEST_RESAMPLED:
         notes.append(
-            "So few sequences give no interval, and tracking is chaotic: try other seeds and more sequences."
+            doubtful(
+                "So few sequences give no interval, and tracking is chaotic.",
+                "try other seeds and more sequences",
+            )
         )
     if with_resets(records):
         if vot.headline(records)[0] != "eao":
             notes.append(
-                f"EAO needs a sequence of {vot.lengths(records[0])[0]} frames; "
-                "the headline averages shorter lengths."
+                assumed(
+                    f"EAO needs a sequence of {vot.lengths(records[0])[0]} frames; "
+                    "the headline averages shorter lengths.",
+                    "give longer sequences",
+                )
             )
     elif np.mean([record["clean_success"] for record in records]) < 0.2:
         notes.append(
-            "The tracker loses most targets without any attack; check its weights and the first boxes."
+            doubtful(
+                "The tracker loses most targets without any attack.", "check its weights and the first boxes"
+            )
         )
     return notes

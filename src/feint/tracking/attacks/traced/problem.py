@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from feint.core.advice import sound
 from feint.core.engine.devices import out_of_memory
 from feint.core.errors import Inconclusive
 from feint.core.randomness import seeded
@@ -11,7 +12,7 @@ from feint.tracking.attacks.traced.imitation import Imitate
 from feint.tracking.attacks.view import FrameProblem, View
 from feint.tracking.models.stateful import Stateful
 
-TRACED = (
+TRACED = sound(
     "The tracker has no gradient of its own. The attack followed a surrogate through its network and a "
     "linear fit to its crops; every box scored is the unmodified tracker's, on 8-bit frames."
 )
