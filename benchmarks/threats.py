@@ -74,7 +74,7 @@ def universal_patch() -> Rows:
         learning_rate=0.1,
         max_iter=PATCH_UPDATES // 6,
         batch_size=16,
-        patch_shape=(3, 224, 224),
+        patch_shape=(3, round(224 * side), round(224 * side)),
         patch_type="square",
         targeted=False,
         verbose=False,

@@ -1,5 +1,7 @@
 """Corruptions against the reference package, and in runs."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import skimage.data
@@ -111,3 +113,22 @@ def test_a_users_transform_serves_every_task(task, tmp_path):
 def test_a_bad_corruption_is_refused(corruption, message):
     with pytest.raises(feint.InputError, match=message):
         feint.evaluate(toys.linear(), toys.images(2), corruption=corruption)
+
+
+def dimmed(images, gain, severity=1):
+    return images * gain
+
+
+def test_a_changed_transform_does_not_resume(tmp_path):
+    data = toys.labelled(toys.linear())
+    run = feint.evaluate(toys.linear(), data, corruption=partial(dimmed, gain=1, severity=5), out=tmp_path)
+    assert [result.attack for result in run.summary.corruptions] == ["dimmed"]
+    with pytest.raises(feint.InputError, match="dimmed"):
+        feint.evaluate(toys.linear(), data, corruption=partial(dimmed, gain=0, severity=5), out=tmp_path)
+
+
+def test_saved_images_give_the_corrupted_figure(tmp_path):
+    data, model = toys.labelled(toys.linear()), toys.linear()
+    run = feint.evaluate(model, data, corruption="fog:severity=5", save_images=True, out=tmp_path)
+    again = feint.evaluate(model, tmp_path / run.summary.corruptions[0].folders["images"], "none")
+    assert again.metrics["clean_accuracy"].value == run.metrics["corrupted_accuracy"].value < 1

@@ -17,6 +17,7 @@ ANSWERS = {
         [{"label": toys.CLASSES[n], "score": float(row[n])} for n in row.topk(2).indices]
         for row in scores.softmax(dim=1)
     ],
+    "max": lambda scores: scores.softmax(dim=1).max(dim=1),
     "label": lambda scores: scores.argmax(dim=1),
     "name": lambda scores: [toys.CLASSES[n].upper() for n in scores.argmax(dim=1)],
 }
@@ -88,3 +89,16 @@ def test_the_report_shows_success_against_queries(tmp_path):
     options = {"eps": 0.05, "classes": toys.CLASSES, "out": tmp_path}
     run = feint.evaluate(service("label", []), (PIXELS, LABELS), "auto:queries=200", **options)
     assert "Success against queries" in run.report.read_text()
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (lambda images: MODEL(images).topk(3).indices, "whole numbers"),
+        (lambda images: MODEL(images).argmax(dim=1).float(), "one float"),
+        (lambda images: [None] * len(images), "None"),
+    ],
+)
+def test_an_unclear_answer_is_refused(answer, message):
+    with pytest.raises(feint.InputError, match=message):
+        feint.evaluate(answer, PIXELS, "auto:queries=50", classes=toys.CLASSES)

@@ -1,5 +1,7 @@
 """L1, L0, patches and masks, against what a linear model allows."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy.optimize import linprog, minimize
+from torch import nn
 from torch.nn import functional as F
 
 import feint
@@ -189,3 +192,25 @@ def test_an_unclear_mask_is_refused(pixels, message, tmp_path):
 def test_a_senseless_budget_is_refused(norm, eps, message):
     with pytest.raises(feint.InputError, match=message):
         feint.evaluate(MODEL, (PIXELS, LABELS), norm=norm, eps=eps)
+
+
+def test_a_patch_behind_a_median_is_no_weaker_than_plain_colours():
+    model = nn.Sequential(nn.ReflectionPad2d(1), nn.Unfold(3), Median(), toys.convnet())
+    images, labels = toys.labelled(model, 16)
+    safe = torch.ones(16, dtype=torch.bool)
+    for top, left, *colour in itertools.product(range(7), range(7), *[(0.0, 1.0)] * 3):
+        patched = images.clone()
+        patched[..., top : top + 2, left : left + 2] = torch.tensor(colour).view(3, 1, 1)
+        safe &= model(patched).argmax(dim=1) == labels
+    attacked = feint.attack(model, images, labels, norm="patch", eps=4 / 64)
+    assert not safe.all() and not (model(attacked).argmax(dim=1) == labels)[~safe].any()
+
+
+class Median(nn.Module):
+    def forward(self, windows):
+        return windows.view(-1, 3, 9, 8, 8).median(dim=2).values
+
+
+def test_thin_lines_of_a_mask_survive_shrinking():
+    (mask := torch.zeros(80, 80, dtype=torch.bool))[::10] = True
+    assert not feint.evaluate(MODEL, (PIXELS, LABELS), "pgd", mask=mask).failures

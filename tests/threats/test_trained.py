@@ -94,3 +94,43 @@ def test_the_model_is_left_as_it_was(tmp_path):
 def test_an_untrained_patch_says_how_to_get_one():
     with pytest.raises(feint.InputError, match="feint train"):
         feint.evaluate(toys.linear(), toys.images(2), "patch")
+
+
+@pytest.mark.parametrize("side", [16, 23, 64])
+def test_a_patch_never_changes_more_than_its_share(side, tmp_path):
+    write_png(tmp_path / "white.png", torch.ones(3, 5, 5))
+    attack = {"name": "patch", "weights": tmp_path / "white.png", "scale": 1}
+    attacked = feint.attack(Redness(), torch.zeros(40, 3, side, side), attack=attack, eps=0.05)
+    assert attacked.bool().float().mean() > 0.03 and attacked.bool().float().mean(dim=(1, 2, 3)).max() <= 0.05
+
+
+def test_a_patch_is_placed_inside_a_mask(tmp_path):
+    write_png(tmp_path / "white.png", torch.ones(3, 5, 5))
+    (mask := torch.zeros(64, 64, dtype=torch.bool))[30:54, 5:29] = True
+    attack = {"name": "patch", "weights": tmp_path / "white.png", "lighting": 0, "scale": 1}
+    attacked = feint.attack(Redness(), torch.zeros(8, 3, 64, 64), attack=attack, eps=0.05, mask=mask)
+    assert torch.allclose(attacked.mean(dim=(1, 2, 3)), torch.tensor(0.05), rtol=0.05)
+
+
+def test_evaluation_takes_on_the_settings_of_training(tmp_path):
+    data = toys.labelled(toys.linear())
+    folder = feint.train(toys.linear(), data, "patch:target=3,rotation=0", eps=0.2, epochs=1, out=tmp_path)
+    settings = (
+        feint.evaluate(toys.linear(), data, {"name": "patch", "weights": folder, "scale": 1})
+        .results[0]
+        .settings
+    )
+    assert (settings["target"], settings["rotation"], settings["scale"]) == (3, 0, 1)
+
+
+def test_the_worst_case_keeps_the_examples_that_a_trained_attack_leaves_out(tmp_path):
+    model, data = toys.linear(), toys.labelled(toys.linear())
+    trained = {
+        "name": "universal",
+        "weights": feint.train(model, data, "universal", eps=0.005, epochs=1, out=tmp_path),
+    }
+    runs = (
+        feint.evaluate(model, data, each, eps=0.005)
+        for each in ([trained, "auto"], ["auto", trained], "auto")
+    )
+    assert len({run.metrics["robust_accuracy"] for run in runs}) == 1

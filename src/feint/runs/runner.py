@@ -169,6 +169,8 @@ def _work(
     show: bool,
     title: str,
 ) -> None:
+    if not items:
+        return
     specs = {job.spec.id: job.spec for job in jobs}
     inconclusive: set[str] = set()
 
@@ -177,7 +179,7 @@ def _work(
             if open_jobs := [job for job in item.jobs if job.spec.id not in inconclusive]:
                 yield replace(item, jobs=open_jobs)
 
-    with progress_bar(show and bool(items)) as bar:
+    with progress_bar(show) as bar:
         total, done = sum(len(item.jobs) * len(item.positions) for item in items), 0
         line = bar.add_task(title, total=total)
 

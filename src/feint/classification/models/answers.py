@@ -18,7 +18,7 @@ _LABELS, _SCORES = ("label", "class", "name"), ("score", "confidence", "probabil
 
 def as_scores(output: Any, images: Tensor, classes: Sequence[str] | None) -> Tensor | None:
     """None if `output` is not of that kind. A label is a class's number or, given `classes`, its name."""
-    if (answers := _answers(output, len(images))) is None:
+    if (answers := _answers(output, images.shape[0])) is None:
         return None
     count, numbers = (
         len(classes or range(USUAL_CLASSES)),

@@ -30,8 +30,9 @@ class Outputs:
 
     def scores(self, output: Any, images: Tensor) -> Tensor:
         """Float32 or wider, shaped (batch, outputs)."""
-        scores, count = torch.as_tensor(self._chosen(output, len(images)), device=images.device), len(images)
-        if count == 1 and scores.ndim < 2:  # squeezed
+        count = images.shape[0]  # `len` would fix the batch size of an export
+        scores = torch.as_tensor(self._chosen(output, count), device=images.device)
+        if scores.ndim < 2 and count == 1:  # squeezed
             scores = scores.reshape(1, -1)
         if scores.shape[:1] != (count,) or not _is_flat(scores) or not scores.numel():
             raise WrongShape(

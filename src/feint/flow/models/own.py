@@ -28,7 +28,7 @@ class Own(FlowModel):
         if isinstance(flow, list | tuple) and flow:
             flow = flow[-1]
         flow = torch.as_tensor(flow, device=first.device) if isinstance(flow, np.ndarray) else flow
-        wanted = (len(first), 2, *first.shape[2:])
+        wanted = (first.shape[0], 2, *first.shape[2:])
         if not isinstance(flow, Tensor) or flow.shape != wanted:
             given = tuple(flow.shape) if isinstance(flow, Tensor) else f"a {type(flow).__name__}"
             raise InputError(

@@ -39,7 +39,7 @@ def refine(
     hidden, context = hidden.tanh(), context.relu()
     units = [_Unit(gru, context) for gru in block.recurrent_block.children()]
     grid = pixel_grid(hidden)
-    flow = grid.new_zeros(len(first), *grid.shape[1:])
+    flow = grid.new_zeros(first.shape[0], *grid.shape[1:])
     for _ in range(iterations):
         held = flow.detach()
         matches = pyramid.look_up(grid + held).contiguous(memory_format=_LAYOUT)
