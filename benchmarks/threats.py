@@ -16,6 +16,7 @@ from benchmarks.duel import photos, standing
 from benchmarks.flow import WEIGHTS as RAFT_SMALL
 from benchmarks.timing import SHARED, run_sections, timed
 from benchmarks.tracking import WEIGHTS as TRACKERS
+from benchmarks.tracking import photo_clips
 from feint.core.io.images import write_png
 from feint.corruptions import ALEXNET_ERRORS, SEVERITIES
 
@@ -100,11 +101,12 @@ def universal_patch() -> Rows:
 
 
 def _beside_grey(
-    name: str, model: str, data: Path, recipe: dict[str, Any], **options: Any
+    name: str, model: str, training: Any, test: Path, recipe: dict[str, Any], **options: Any
 ) -> dict[str, object]:
+    """The patch is trained on ImageNet's photos, so all of `test` is new to it."""
     with tempfile.TemporaryDirectory() as folder:
-        seconds, _ = timed(lambda: feint.train(model, data, "patch", out=folder, **recipe, **options))
-        run = feint.evaluate(model, data, {"name": "patch", "weights": folder}, **options)
+        seconds, _ = timed(lambda: feint.train(model, training, "patch", out=folder, **options | recipe))
+        run = feint.evaluate(model, test, {"name": "patch", "weights": folder}, **options)
     trained, grey = run.results
     figure = str(trained.headline)
     clean = trained.metrics.get(f"clean_{figure}")
@@ -121,16 +123,35 @@ def _beside_grey(
 
 
 def patch_on_detector() -> Rows:
-    yield _beside_grey("FastestDet", str(SHARED / "data/weights/detection/fastestdet.onnx"), COCO, {})
+    model, recipe = str(SHARED / "data/weights/detection/fastestdet.onnx"), {"epochs": 20, "holdout": 0.05}
+    yield _beside_grey("FastestDet", model, PHOTOS, COCO, recipe, normalize=False, task="detection")
 
 
 def patch_on_tracker() -> Rows:
-    yield _beside_grey("NanoTrack", "nanotrack", SHARED / "data/otb", {}, weights=TRACKERS["nanotrack"])
+    with tempfile.TemporaryDirectory() as folder:
+        clips = photo_clips(Path(folder))
+        for name, weights in TRACKERS.items():
+            yield _beside_grey(name, name, clips, SHARED / "data/otb", {"holdout": 0.03}, weights=weights)
 
 
 def patch_on_flow() -> Rows:
-    data, recipe = SHARED / "data/kitti2015", {"epochs": 2, "batch_size": 1}
-    yield _beside_grey("RAFT-small", "raft_small", data, recipe, weights=RAFT_SMALL, size="128x416")
+    """Each training pair is two crops of one photo, up to 8 pixels apart."""
+    images = nn.functional.interpolate(photos(RESNET_18, 64)[1], (144, 272), mode="bilinear")
+    corners = np.random.default_rng(0).integers(17, size=(len(images), 2))
+    pairs = [
+        (each[:, 8:136, 8:264], each[:, y : y + 128, x : x + 256])
+        for each, (y, x) in zip(images, corners, strict=True)
+    ]
+    recipe = {"epochs": 10, "batch_size": 2, "holdout": 0.06, "size": None, "options": {"iterations": 6}}
+    yield _beside_grey(
+        "RAFT-small",
+        "raft_small",
+        pairs,
+        SHARED / "data/kitti2015",
+        recipe,
+        weights=RAFT_SMALL,
+        size="128x416",
+    )
 
 
 def corruptions() -> Rows:

@@ -65,7 +65,9 @@ def narrowing_search(pairs: Pairs, rows: Tensor, effort: float) -> None:
         if not (round_ or fell.any() or (reached - before > _RECORD * (before - first)).any()):
             return
         gaps[rows] = gaps[rows].minimum(-reached / (reached - first).clamp_min(1e-20))
-        rows = rows[~fell][gaps[rows[~fell]].argsort(stable=True)][: math.ceil(len(rows) * kept)]
+        # One random search ranks roughly, so the best point of any search counts as much.
+        order = (gaps + pairs.gaps().amin(dim=1))[rows[~fell]].argsort(stable=True)
+        rows = rows[~fell][order][: math.ceil(len(rows) * kept)]
         if len(rows):
             pairs.alternate(rows, _NEARBY, from_best=True)
         if not len(rows := rows[~pairs.found.fooled[rows]]):

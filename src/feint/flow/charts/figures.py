@@ -89,7 +89,7 @@ def _categories(shown: Sequence[Finished]) -> Iterator[Bars]:
 
 def _alpha_curves(attacked: Sequence[Finished]) -> Iterator[Lines]:
     def rest(each: Finished) -> str:
-        return repr((each.result.budget, each.result.settings | {"alpha": None}))
+        return repr((each.result.budget, each.result.settings | {"alpha": None, "detect": None}))
 
     weighted = [each for each in attacked if "alpha" in each.result.settings]
     for group in grouped(weighted, rest).values():
@@ -119,7 +119,9 @@ def _alpha_curves(attacked: Sequence[Finished]) -> Iterator[Lines]:
 
 def _trade_offs(attacked: Sequence[Finished]) -> Iterator[Lines]:
     scored = [each for each in attacked if DETECTORS.keys() <= each.result.metrics.keys()]
-    groups = grouped(sorted(scored, key=lambda f: f.result.eps), lambda f: (f.result.attack, f.result.norm))
+    groups = grouped(
+        sorted(scored, key=lambda f: f.result.eps), lambda f: repr((f.result.settings, f.result.norm))
+    )
     sweeps = [group for group in groups.values() if len(group) > 1] or list(groups.values())
     cut = showing(len(sweeps), len(groups), "attacks: those that ran at several budgets")
     for name, label in DETECTORS.items() if len(scored) > 1 else ():
