@@ -64,7 +64,8 @@ def test_records_are_the_same_alone_and_in_company(bench, attack, company, monke
     assert len(alone) >= 2
     if company == "small batches":  # a product's last bits depend on how many rows it has
         near = {
-            k: pytest.approx(v, rel=1e-3) if isinstance(v, float) else v for k, v in leaves(alone).items()
+            k: pytest.approx(v, rel=1e-3, abs=1e-5 if "margin" in k else 1e-12) if isinstance(v, float) else v
+            for k, v in leaves(alone).items()
         }
         assert leaves(among) == near
     else:

@@ -3,7 +3,7 @@
 import pytest
 
 from feint.core.engine.precision import PLANS
-from tests.conformance.conftest import CASES, damage, every_attack, result_of
+from tests.conformance.conftest import CASES, damage, result_of
 
 # The patterns here are untrained, and bsr needs a model that does not care where things are.
 ELSEWHERE = ("noise", "patch", "universal", "bsr")
@@ -30,7 +30,7 @@ def under(bench, plan, size):
 
 @pytest.mark.parametrize("size", ["small", "large"])
 @pytest.mark.parametrize("plan", [plan for plan in PLANS if plan != "fp32"])
-@every_attack
+@pytest.mark.parametrize(("task", "attack"), [case for case in CASES if case[1] != "bsr"])
 def test_an_attack_is_as_strong_under_each_plan(bench, attack, plan, size):
     exact, fast = (bench.once(("plan", p, size), lambda p=p: under(bench, p, size)) for p in ("fp32", plan))
     result = result_of(fast, attack)

@@ -129,7 +129,12 @@ TOYS = {
         0.8,
         raft,
         slack=0.1,
-        options={"consistent": {"target": "all"}, "apgd": {"steps": 20}, "auto": {"effort": "low"}},
+        options={
+            "consistent": {"target": "all"},
+            "apgd": {"steps": 20},
+            "auto": {"effort": "low"},
+            "dim": {"probability": 0.2},
+        },
     ),
     "detection": Toy(
         dense.Grid,

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import feint
+from feint.core.advice import sound
 from feint.core.attacks.trained import Trained
 from feint.core.engine import Engine
 from feint.core.engine.devices import frozen_eval
@@ -197,7 +198,7 @@ def test_a_pair_without_the_target_is_counted_and_not_averaged(kitti, tmp_path):
     (result,) = run.results
     assert (result.n, result.metrics["target_shift"].n) == (3, 2)
     assert result.metrics["target_shift"].value == pytest.approx(1, rel=1e-3)
-    assert "1 of 3 pairs were left out: they have no pixel of human." in result.warnings
+    assert sound("1 of 3 pairs were left out: they have no pixel of human.") in result.warnings
     rows = list(csv.DictReader((tmp_path / "run/examples.csv").read_text().splitlines()))
     assert [bool(row["human_shift"]) for row in rows] == [True, True, False]
     assert "left out" in feint.evaluate(Linear(), kitti, "fgsm:target=sky").results[0].inconclusive

@@ -139,7 +139,12 @@ def scripted(monkeypatch, scores):
     """Replace the held-out figures by `scores`, and return the weights that each was given to."""
     judged, remaining = [], iter(scores)
 
+    started = []  # the starting model is judged first
+
     def summarise(self, records):
+        if not started:
+            started.append(True)
+            return {"robust_accuracy": rate(0, 100)}
         judged.append(
             {name: values.cpu().clone() for name, values in self.trained_module.state_dict().items()}
         )
@@ -171,15 +176,17 @@ def test_overfitting_to_one_step_is_noticed_and_undone(tmp_path, monkeypatch, ba
 
 
 def test_figures_without_an_interval_are_drawn_and_prove_no_overfitting(tmp_path, monkeypatch):
-    values = iter([0.0, 1.0] * 2)  # several steps, then one
+    values = iter([0.5, *[0.0, 1.0] * 2])  # the start; then several steps, and one
 
     def summarise(self, records):
         return {"robust_accuracy": Estimate.model_construct(value=next(values), low=None, high=None, n=1)}
 
     monkeypatch.setattr(ClassifierTraining, "summarise", summarise)
     manifest = run(built(linear), two_cues(20), tmp_path, attacks="fgsm", ramp=0)
-    (series,) = FIGURES.validate_json((tmp_path / "figures.json").read_bytes())[0].series
-    assert (series.y, series.low, series.high, manifest.progress.overfitted) == ([0, 0], [], [], None)
+    (series,) = next(
+        f for f in FIGURES.validate_json((tmp_path / "figures.json").read_bytes()) if f.kind == "lines"
+    ).series
+    assert (series.y, series.low, series.high, manifest.progress.overfitted) == ([0.5, 0, 0], [], [], None)
 
 
 def test_names_reach_the_terminal_as_they_are(tmp_path, monkeypatch, capsys):
