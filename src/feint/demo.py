@@ -26,7 +26,7 @@ def studies(folder: Path) -> list[dict[str, Any]]:
         shutil.copyfile(str(files("skimage") / "data" / name), photos / name)
     classification = {
         "title": "feint demo",
-        "models": ["timm:deit_tiny_patch16_224.fb_in1k"],
+        "models": [{"model": "timm:deit_tiny_patch16_224.fb_in1k", "name": "DeiT-tiny"}],
         "data": [photos],
         "attacks": ["pgd", "noise"],
         "eps": ["0.1/255", "0.25/255", "1/255", "4/255"],

@@ -157,5 +157,5 @@ def test_labels_and_swept_values_name_the_results():
 
 def test_a_figure_without_labels_is_called_what_it_is():
     text = repr(feint.evaluate(MODEL, DATA[0], "pgd", eps=0.01))
-    assert "share of answers unchanged" in text and "accuracy" not in text.lower()
+    assert "of its own answers" in text and "no ground truth" in text and "accuracy" not in text.lower()
     assert "tuple" not in text and "Tensor" not in text and "Sequential" not in text

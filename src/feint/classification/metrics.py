@@ -78,11 +78,17 @@ def by_class(records: Sequence[Record], attacked: bool) -> list[ClassResult]:
     found = []
     for own in grouped(records, lambda record: record["label"]).values():
         name = class_of(own[-1])
-        clean, robust = (rate(sum(r.get(key, 0) for r in own), len(own)) for key in ("clean", "robust"))
+        clean, robust = (
+            rate(sum(r.get("proved" if key == "robust" and "proved" in r else key, 0) for r in own), len(own))
+            for key in ("clean", "robust")
+        )
         turned = (
             r
             for r in own
-            if attacked and r["clean"] > 0.5 and r["answer"] != r["label"] and "unknown" not in r
+            if attacked
+            and r["clean"] > 0.5
+            and r.get("answer", r["label"]) != r["label"]
+            and "unknown" not in r
         )
         becomes = dict(Counter(class_of(record, "answer") for record in turned).most_common(3))
         found.append(

@@ -141,6 +141,9 @@ class Classification(Task):
             problem = batch.problem(threat)
             yield problem.but(targets=attack.targets(problem, batch.classes))
 
+    def whole_input(self, model: Classifier, data: Examples) -> Tensor:
+        return data.load([0])[0][0][None]
+
     def merged(self, outputs: list[Tensor]) -> Tensor:
         return mean_output(
             [logarithm(each) if are_probabilities(each[:1].detach()) else each for each in outputs]

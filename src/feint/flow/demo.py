@@ -28,9 +28,9 @@ def sample(folder: Path) -> dict[str, Any]:
         "models": ["lucas_kanade"],
         "data": [scene],
         "attacks": [
-            {"name": "consistent", "alpha": [0, 10], "target": FRONT_WHEEL},
-            {"name": "auto", "target": FRONT_WHEEL},
-            {"name": "noise", "target": FRONT_WHEEL},
+            {"name": "consistent", "alpha": [0, 10], "target": FRONT_WHEEL, "label": "consistent"},
+            {"name": "auto", "target": FRONT_WHEEL, "label": "auto"},
+            {"name": "noise", "target": FRONT_WHEEL, "label": "noise"},
         ],
         "norm": "mean-l1",
         "eps": [4e-3],

@@ -68,7 +68,7 @@ def weakest(summary: Summary, result: Result) -> str | None:
         return None
     enough = [own for own in result.classes if own.n >= FEWEST or kind != "class"]
     if not enough:
-        return f"No class has the {FEWEST} examples that it takes to call it the weakest."
+        return f"No class has the {FEWEST} examples that it takes to call one the weakest."
 
     def shown(estimate: Estimate | None) -> str:
         return figure.metric.show(estimate.value) if estimate else ""

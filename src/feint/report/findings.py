@@ -98,21 +98,23 @@ class Finding:
 
     def _alone(self, standing: ModelFigure, label: str) -> str:
         result, figure, before = standing.result, standing.figure, standing.clean
-        what = f"the {label} of {result.subject}"
+        what, shown = f"The {label} of {result.subject} on {result.data}", f"{figure} ({figure.uncertainty})"
         if not attacked(result):
-            return f"On {result.data}, with no attack, {what} is {figure} ({figure.uncertainty})."
+            return f"On {result.data}, with no attack, the {label} of {result.subject} is {shown}."
         attack = attack_and_budget(result)
         if PROVED[0] in result.metrics:  # the prover finds counterexamples too
-            attack += " and with any counterexample from the proofs"
-        move = "is"
-        if before and str(before) == str(figure):
-            move = "stays at"
-        elif before:
+            attack += ", with any counterexample from the proofs"
+        if figure.metric.relative:
+            return f"{what} is {shown} under {attack}. That is measured against its own clean output."
+        if result.relative:
+            kept = f"{result.subject} keeps {shown} of its own answers on {result.data}"
+            kept = kept if figure.metric.without_truth else f"{what} is {shown}"
+            return f"{kept} under {attack}. There is no ground truth."
+        move = "stays at" if before else "is"
+        if before and str(before) != str(figure):
             verb = "falls" if figure.estimate.value < before.estimate.value else "rises"
             move = f"{verb} from {before} when clean to"
-        truth = ", measured from its own clean output" * figure.metric.relative
-        data = result.data + ", which has no ground truth" * (result.relative and not figure.metric.relative)
-        return f"On {data}, under {attack}, {what} {move} {figure}{truth} ({figure.uncertainty})."
+        return f"{what} {move} {shown} under {attack}."
 
 
 def verdict(summary: Summary) -> list[str]:

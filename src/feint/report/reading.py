@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from feint.core.keys import show_budget
-from feint.core.stats import Estimate
+from feint.core.stats import FEWEST_RESAMPLED, Estimate
 from feint.core.summary import Comparison, Metric, Result, Summary
 
 
@@ -28,7 +28,10 @@ class Measurement:
     @property
     def uncertainty(self) -> str:
         """The interval, for a sentence."""
-        return self.interval if self.interval.startswith("no") else f"95% interval {self.interval}"
+        if self.estimate.low != self.estimate.high:
+            return f"95% interval {self.interval}"
+        why = "too few for an" if self.estimate.n < FEWEST_RESAMPLED else "with no"
+        return f"n = {self.estimate.n:,}, {why} interval"
 
     def _signed(self, change: float) -> str:
         return ("-" if change < 0 else "+") + self.metric.show(abs(change)).removesuffix("%")

@@ -1,5 +1,6 @@
 """A summary as plain text, 80 columns wide."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 from feint.core.grouping import grouped
@@ -7,7 +8,7 @@ from feint.core.summary import PROVED, Result, Summary
 from feint.core.tables import text_table
 from feint.report import classes, corruptions
 from feint.report.grid import Grid
-from feint.report.reading import attacked, clean, heading, headline, reading
+from feint.report.reading import attacked, clean, direct, heading, headline, reading, setting
 from feint.report.results import attack_name, seconds, shown_results
 
 CLASS_ROWS = 12
@@ -19,7 +20,18 @@ def text_tables(summary: Summary) -> list[str]:
     def about(result: Result) -> tuple[str, str, bool]:
         return result.subject, result.data, result.source is None
 
-    tables = [_results(summary, own) for own in grouped(shown_results(summary), about).values()]
+    def figure(result: Result) -> object:
+        return setting(result), result.metrics.get(result.headline or "")
+
+    # A worst case gets a row where no one attack reached it.
+    alone = set(map(figure, direct(summary)))
+    results = (
+        r
+        for r in shown_results(summary)
+        if r.role != "proof" and (r.role != "worst" or figure(r) not in alone)
+    )
+    tables = [_results(summary, own) for own in grouped(results, about).values()]
+    tables += [_proofs(summary, own) for own in grouped(summary.proofs, about).values()]
     return tables + [_plain(grid) for grid in corruptions.grids(summary)]
 
 
@@ -38,25 +50,24 @@ def _plain(grid: Grid) -> str:
     return text_table([name.replace("Severity ", "") for name in header], rows, f"{grid.title}, by severity")
 
 
+def _proofs(summary: Summary, proofs: Sequence[Result]) -> str:
+    rows = [
+        [r.attack, r.budget, *(str(reading(summary, r, name) or "") for name in PROVED), seconds(r)]
+        for r in proofs
+    ]
+    header = ["Method", "Budget", "Proved", "Undecided", "Broken", "Time"]
+    return text_table(header, rows, f"{proofs[0].subject} on {proofs[0].data}. Proofs")
+
+
 def _results(summary: Summary, results: Sequence[Result]) -> str:
-    figures = [
-        reading(summary, r, PROVED[0])
-        if r.role == "proof"
-        else headline(summary, r)
-        if attacked(r)
-        else clean(summary, r)
-        for r in results
-    ]
-    labels = [
-        figure.metric.label if figure and r.role != "proof" else ""
-        for figure, r in zip(figures, results, strict=True)
-    ]
+    figures = [headline(summary, r) if attacked(r) else clean(summary, r) for r in results]
+    labels = [figure.metric.label if figure else "" for figure in figures]
     named = [label for label, r in zip(labels, results, strict=True) if label and attacked(r)] or [
         *filter(None, labels),
         "Result",
     ][:1]
     columns = {
-        "Attack": [attack_name(r) + ", proved" * (r.role == "proof") for r in results],
+        "Attack": [re.sub(r",(?=[\w-]+=)", ", ", attack_name(r)) for r in results],
         "Budget": [r.budget if attacked(r) else "" for r in results],
         "Measure": labels if len({*named}) > 1 else [],
         "Clean": [str(clean(summary, r) or "") if attacked(r) else "" for r in results],
@@ -75,5 +86,5 @@ def _results(summary: Summary, results: Sequence[Result]) -> str:
     )
     kept = {name: cells for name, cells in columns.items() if any(cells) and name not in shared}
     measure = heading(named[0]) if len({*named}) == 1 else "Results"
-    title = f"{measure} of {results[0].subject} on {results[0].data}" + f" ({facts})" * bool(facts)
+    title = f"{results[0].subject} on {results[0].data}. {measure}" + f" ({facts})" * bool(facts)
     return text_table(list(kept), list(zip(*kept.values(), strict=True)), title)

@@ -176,7 +176,7 @@ class StudyResults:
         caps = [record.get("cap") for record in scored]
         cap = key.threat.cap or (max(filter(None, caps)) if caps and all(caps) else None)
         if any(caps) and not key.threat.cap:
-            fact = f"{job.attack} capped each value's change."
+            fact = f"{job.name_of('attack')} capped each value's change."
             warnings.append(assumed(fact, "give `cap=1`, which searches the whole budget"))
         return Result(
             task=self.task.name,

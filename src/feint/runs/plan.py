@@ -101,7 +101,7 @@ class Naming:
         """None where the part's own label will do. A swept option is shown even at its default."""
         swept = [key.lower().replace("-", "_") for key in self.swept]
         if self.label is None:
-            return shown if (shown := part.label_with(swept)) != part.label else None
+            return part.label_with(swept) if swept else None
         if "none" in (part.name, str(self.label).strip().lower() or "none"):
             raise InputError("'none' takes no label, and is not one")
         own = [part.name] * ("name" in swept) + list(filter(None, [part.typed(swept)]))

@@ -192,7 +192,7 @@ def _work(
                 if part.inconclusive:
                     inconclusive.add(part.job)
                 done += len(part.examples)
-                bar.update(line, completed=done, description=printable(specs[part.job].description[:60]))
+                bar.update(line, completed=done, description=printable(specs[part.job].description[:44]))
         bar.update(line, completed=total)
 
 

@@ -70,7 +70,8 @@ def _answers(output: Any, count: int) -> list[list[tuple[Any, Any]]] | None:
         rows = (each.reshape(len(each), -1).tolist() for each in (labels, scores))
         output = [list(zip(*each, strict=True)) for each in zip(*rows, strict=True)]
     output = list(output) if isinstance(output, Iterator) else output
-    if output is None or (isinstance(output, list) and any(each is None for each in output)):
+    items = output if isinstance(output, list) else [output]
+    if any(each is None for each in items) and all(isinstance(each, int | str | None) for each in items):
         raise InputError("the model returned None for an image; return its top class, however unsure")
     if isinstance(output, int | str):
         output = [output]
