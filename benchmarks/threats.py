@@ -189,7 +189,7 @@ def transfer() -> Rows:
     """Of the photos that a target gets right when clean, those that it gets wrong."""
     import torchattack
 
-    source, images, labels = photos(RESNET_50, 16, first=64)
+    source, images, labels = photos(RESNET_50, 24, first=64)
     targets = {name: feint.load_model(name) for name in (DEIT_S, VIT_B)}
     attacks = {
         "mim": lambda: feint.attack(

@@ -54,7 +54,6 @@ _PATCH = Kind(80, "clean", widths=(0.3, 0.1))
 _PLACES, _BEST_PLACES = 6, 3
 _PLAIN_PATCHES = {False: 400, True: 2000}  # passes, by whether the image is small
 _SMALL_IMAGE = 64 * 64  # its passes are cheap, and a patch of a few pixels has many places that differ
-_FOR_OTHERS = Bsr(steps=40, copies=5)
 _FULL_SEARCH = 5000
 _MASKED_SHARE = 0.15  # of the survivors: where random search wins on more, the model masks its gradient
 
@@ -119,7 +118,7 @@ class Auto(Queried, ClassifierAttack):
         return by_labels(problem, self.allowance(problem))
 
     def _for_others(self, problem: ClassificationProblem) -> SearchResult:
-        found = _FOR_OTHERS.run(problem)
+        found = Bsr(steps=16, copies=16, smooth=problem.clean.shape[2:].numel() > _SMALL_IMAGE).run(problem)
         _, found.fooled, found.answer, _ = problem.engine.judge(found.inputs, problem.objective())
         return found
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 import random
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -19,12 +20,21 @@ from feint.core.engine.precision import Network
 STRIPS, MOST_DEGREES = 3, 24
 
 
+@dataclass
+class _CrossEntropy(Misclassify):
+    """Among several copies, its size counts as well as its direction. The last term cannot underflow."""
+
+    def loss(self, output: Tensor, inputs: Tensor) -> Tensor:
+        margin = super().loss(output, inputs)
+        return (-F.softplus(-margin) if self.targeted else F.softplus(margin)) + 1e-4 * margin
+
+
 class _Diverse(transfer.Diverse, ClassifierAttack):
     stop_early: Literal[False] = False
     """It never stops early."""
 
     def objective(self, problem: ClassificationProblem) -> Misclassify:
-        return problem.objective("ce")
+        return _CrossEntropy(**vars(problem.objective("ce")))
 
 
 @ATTACKS.add

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import Field, PositiveInt
 from torch import Tensor
+from torch.nn import functional as F
 
 from feint.core.attacks.problem import Problem
 from feint.core.attacks.search import SearchResult
@@ -28,6 +29,7 @@ class Averaged(StepRule):
     rule: StepRule
     copies: int
     redraw: Callable[[], None]
+    smooth: bool = False
     total: Tensor | None = None
 
     def move(self, at: Point) -> Tensor:
@@ -36,6 +38,8 @@ class Averaged(StepRule):
         if (at.step + 1) % self.copies:
             return at.inputs
         gradient, self.total = self.total, None
+        if self.smooth:
+            gradient = F.avg_pool2d(gradient.flatten(1, -3), 3, 1, 1).view_as(gradient)
         return self.rule.move(
             replace(at, gradient=gradient, step=at.step // self.copies, steps=at.steps // self.copies)
         )
@@ -48,6 +52,8 @@ class Diverse(Iterative):
     """Transformed copies, whose gradients make one step."""
     decay: Number = Field(1.0, ge=0)
     """The share of the momentum that each step keeps."""
+    smooth: bool = False
+    """Average the gradient over 3 x 3 pixels (after Dong et al. 2019, arXiv:1904.02884)."""
 
     @property
     def gradient_steps(self) -> int:
@@ -63,7 +69,7 @@ class Diverse(Iterative):
 
     def rule(self, problem: Problem) -> StepRule:
         return Momentum(
-            constant(self.step or problem.threat.whole_step * max(1 / self.steps, 0.1)), self.decay
+            constant(self.step or problem.threat.whole_step * max(1 / self.steps, 0.08)), self.decay
         )
 
     def ascend(self, problem: Problem) -> SearchResult:
@@ -79,7 +85,10 @@ class Diverse(Iterative):
 
         if fault := problem.engine.fault:
             raise Inconclusive(f"no usable gradient: {fault}")
-        objective, rule = self.objective(problem), Averaged(self.rule(problem), self.copies, redraw)
+        objective, rule = (
+            self.objective(problem),
+            Averaged(self.rule(problem), self.copies, redraw, self.smooth),
+        )
         options = {"keep": "last", "stop_early": False, "judge_last": False}
         return problem.but(engine=problem.engine.through(surrogate)).search(
             objective, rule, steps=self.gradient_steps, **options
