@@ -1,6 +1,5 @@
 """From run folders to the page's file."""
 
-import re
 import subprocess
 import sys
 
@@ -42,9 +41,7 @@ def test_runs_tell_equal_model_names_apart_even_in_folders_of_one_name(tmp_path)
     before = save(tmp_path / "before/out", summary(result(robust=2), result("other")))
     after = save(tmp_path / "after/out", summary(result(robust=55), complete=False))
     html = page(before, after)
-    assert re.search(
-        r"is 55.0% \([^)]*\) for net \(after/out\), and 2.0% \([^)]*\) for net \(before/out\)", html
-    )
+    assert "from 2.0% for net (before/out) to 55.0% for net (after/out)" in html
     assert "other (" not in html
     assert "Partial run" in html
 

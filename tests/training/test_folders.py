@@ -97,7 +97,7 @@ def test_the_head_is_kept_only_for_classes_that_it_knows(tmp_path, classes, outp
 
 def test_the_curves_follow_the_epochs(pets):
     epochs = read_manifest(pets[1]).progress.epochs
-    held_out, loss, recipe = FIGURES.validate_json((pets[1] / "figures.json").read_bytes())
+    _, _, held_out, loss, recipe = FIGURES.validate_json((pets[1] / "figures.json").read_bytes())
     assert loss.series[0].y == [epoch.loss for epoch in epochs] and len(epochs) == 2
     assert [series.label for series in held_out.series] == ["Robust accuracy", "Clean accuracy"]
     assert ["attacks", "fgsm at Linf 12.75/255"] in recipe.rows

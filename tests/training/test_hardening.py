@@ -142,8 +142,8 @@ def scripted(monkeypatch, scores):
     started = []  # the starting model is judged first
 
     def summarise(self, records):
-        if not started:
-            started.append(True)
+        if self not in started:
+            started.append(self)
             return {"robust_accuracy": rate(0, 100)}
         judged.append(
             {name: values.cpu().clone() for name, values in self.trained_module.state_dict().items()}
@@ -169,7 +169,7 @@ def test_overfitting_to_one_step_is_noticed_and_undone(tmp_path, monkeypatch, ba
     )
     assert [type(batch.attack) for batch, _ in batches] == [FastFgsm, FastFgsm, QuickPgd]
     assert (manifest.progress.overfitted, manifest.progress.best) == (2, 3)
-    assert "overfitted" in manifest.verdict()[1]
+    assert "overfitted" in manifest.verdict()[2]
     # Adam's first step moves each weight by the learning rate: so this one began at epoch 1's weights.
     moved = (judged[4]["2.weight"] - judged[0]["2.weight"]).abs()
     assert moved.median() == pytest.approx(0.01, rel=0.02) and moved.max() < 0.0102
