@@ -159,3 +159,16 @@ def test_a_figure_without_labels_is_called_what_it_is():
     text = repr(feint.evaluate(MODEL, DATA[0], "pgd", eps=0.01))
     assert "of its own answers" in text and "no ground truth" in text and "accuracy" not in text.lower()
     assert "tuple" not in text and "Tensor" not in text and "Sequential" not in text
+
+
+def test_margins_cost_no_pass_where_the_search_has_judged_its_points(tmp_path):
+    model, data, _ = TOYS["classification"].large(None)
+    counts, options = [], {"eps": 0.1, "precision": "bf16", "save_tensors": True}
+    model.register_forward_pre_hook(lambda module, given: counts.append(len(given[0])))
+    feint.evaluate(model, data, "pgd", eps=0.1, precision="bf16")
+    without, _ = sum(counts), counts.clear()
+    run = feint.evaluate(model, data, "pgd", out=tmp_path, **options)
+    assert sum(counts) - without < 10  # those by which a stored run recognises its model
+    scores = model(torch.stack([run.tensors()[str(row)] for row in range(100)]))
+    margins = scores[range(100), data[1]] - scores.amax(dim=1)
+    assert [float(row["margin"]) for row in rows_of(tmp_path)] == pytest.approx(margins.tolist(), abs=1e-4)

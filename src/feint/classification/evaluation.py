@@ -66,6 +66,8 @@ class ImageEvaluation(ShardEvaluation):
         self.batches = [
             (rows, self._batch(rows, torch.stack([images[row] for row in rows]))) for rows in by_size.values()
         ]
+        for _, batch in self.batches if shard.stored else ():
+            batch.keep_verdicts()
 
     def _batch(self, rows: list[int], images: Tensor) -> ImageBatch:
         device = self.shard.device

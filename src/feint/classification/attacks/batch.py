@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
+import xxhash
 from torch import Tensor
 
 from feint.classification.attacks.base import ClassificationProblem, ClassifierAttack
@@ -21,9 +22,12 @@ from feint.core.attacks.verdict import Verdict, attempt, constrain, judge, requi
 from feint.core.batches import spread
 from feint.core.engine import Engine
 from feint.core.engine.admission import FLAT_EXAMPLES, Sample
+from feint.core.engine.precision import Network
 from feint.core.errors import InputError
 from feint.core.randomness import Dice
 from feint.core.threats import Threat
+
+KEPT_VERDICTS = 4  # for each image
 
 
 @dataclass
@@ -54,6 +58,10 @@ def sample_of(images: Tensor, first: Tensor) -> Sample:
         Misclassify(first.argmax(dim=1).expand(len(images)), "ce"),
         batched=True,
     )
+
+
+def _keys(images: Tensor) -> list[int]:
+    return [xxhash.xxh3_64_intdigest(image) for image in images.detach().contiguous().numpy()]
 
 
 def _judged(problem: ClassificationProblem, found: SearchResult, *, reuse: bool = False) -> Verdict:
@@ -89,6 +97,8 @@ class ImageBatch:
         sample = sample_of(clean, first)
         self.engine, self.gives_probabilities = engine.calling(sample.call), are_probabilities(first)
         engine.admit(sample)
+        self._call = sample.call
+        self._scores: dict[int, Tensor] = {}
         self.classes, self.known = first.shape[1], {}
         self.answers = labels[:, None]
         if clean_pass or engine.random:
@@ -104,12 +114,33 @@ class ImageBatch:
         self.labels = torch.where(labels == UNLABELLED, self.answers.mode().values, labels)
         self._nearest: dict[object, tuple[SearchResult, AttackLog]] = {}
 
+    def keep_verdicts(self) -> None:
+        """Keep the latest exact scores, which spares `margins` a pass where passes are costly."""
+        if self.engine.plan == "fp32" or self.engine.random or not self.clean.is_cpu:
+            return
+        model, call = self.engine.model, self._call
+
+        def keeping(network: Network, images: Tensor) -> Tensor:
+            keys = _keys(images) if network is model and not torch.is_grad_enabled() else []
+            self._scores.update(zip(keys, (scores := call(network, images)).detach().clone(), strict=False))
+            for key in list(self._scores)[: -KEPT_VERDICTS * len(self.clean)]:
+                del self._scores[key]
+            return scores
+
+        self.engine = self.engine.calling(keeping)
+
     def margins(self, images: Tensor | None = None) -> Tensor:
         """The right class's score less the best other's, on the clean images or on others."""
         scores = self.known["scores"]
-        if images is not None and (changed := (images != self.clean).flatten(1).any(dim=1)).any():
-            passes = self.engine.passes(images[changed], self.dice.seeds.tolist())
-            scores = scores.index_put((changed,), torch.stack(passes).mean(dim=0))
+        if images is not None:
+            scores, unseen = scores.clone(), (images != self.clean).flatten(1).any(dim=1)
+            for row, key in enumerate(_keys(images) if self._scores else ()):
+                if key in self._scores:
+                    scores[row], unseen[row] = self._scores[key], False
+            if unseen.any():
+                scores[unseen] = torch.stack(
+                    self.engine.passes(images[unseen], self.dice.seeds.tolist())
+                ).mean(dim=0)
         return -Misclassify(self.labels).loss(scores, self.clean)
 
     def problem(self, threat: Threat) -> ClassificationProblem:
