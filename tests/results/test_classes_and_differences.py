@@ -14,6 +14,7 @@ from feint.report import verdict
 from tests import toys
 from tests.conformance.conftest import unchanged
 from tests.conformance.toys import TOYS
+from tests.dense import toys as dense
 from tests.report import samples
 
 MODEL = toys.linear()
@@ -69,9 +70,7 @@ def test_two_runs_give_paired_differences_by_class(tmp_path):
         np.array([float(row["robust"]) for row in rows_of(tmp_path / n)]) for n in ("before", "after")
     )
     assert f"{100 * (new - old).mean():+.1f} pts" in text
-    assert any(
-        line.split()[:3] == ["cat", str(int((DATA[1] == 2).sum())), "-100.0"] for line in text.splitlines()
-    )
+    assert any(line.split()[:2] == ["cat", "-100.0"] for line in text.splitlines())
     p = binomtest(int((new > old).sum()), int((new != old).sum())).pvalue
     assert ("before is better" in text) == (p < 0.05)
     assert "Before and after" in (tmp_path / "both.html").read_text()
@@ -81,6 +80,8 @@ def test_two_runs_give_paired_differences_by_class(tmp_path):
     ("changes", "reason"),
     [
         ({"attack": "fgsm"}, "different attacks"),
+        ({"eps": 0.02}, "no budget on data of one name"),
+        ({"data": (DATA[0] * 0.5, DATA[1]), "limit": 50}, "one name, but differs"),
         ({"data": toys.labelled(MODEL, 120, seed=1)}, "one name, but differs"),
         ({"data": toys.labelled(MODEL, 90, seed=1)}, "one name, but differs"),
     ],
@@ -91,6 +92,26 @@ def test_runs_that_only_look_alike_are_not_paired(changes, reason, tmp_path):
     feint.evaluate(**usual | changes, name="b", out=tmp_path / "b")
     text = feint.write_report([tmp_path / "a", tmp_path / "b"], tmp_path / "both.html")
     assert reason in text and " is better (p" not in text
+
+
+def test_another_sample_of_the_same_data_is_paired(tmp_path):
+    for name, limit in (("a", None), ("b", 50)):
+        feint.evaluate(MODEL, DATA, "pgd", name=name, limit=limit, out=tmp_path / name, **NAMED)
+    text = feint.write_report([tmp_path / "a", tmp_path / "b"], tmp_path / "both.html")
+    assert ["all", "+0.0", "pts", "+0.0", "pts", "50"] in [line.split() for line in text.splitlines()]
+
+
+def test_the_verdict_gives_a_clear_difference_at_a_smaller_budget():
+    models = [{"model": model, "name": name} for name, model in (("a", MODEL), ("b", blind_to_cats()))]
+    run = feint.run(
+        {"models": models, "data": [{"path": DATA}], "attacks": "pgd", "eps": ["0.1/255", "60/255"]}
+    )
+    assert "At Linf 0.1/255, a beats b by" in repr(run)
+
+
+def test_a_detectors_verdict_says_what_is_lost():
+    run = feint.evaluate(dense.Grid(), dense.boxed(2), "pgd")
+    assert f"loses {run.metrics['lost'].value:.1%} of the objects" in repr(run)
 
 
 @pytest.mark.parametrize("task", TOYS)

@@ -44,7 +44,7 @@ def test_tables_set_models_against_attacks_and_budgets(tmp_path):
     assert "| Model | Clean | pgd (Linf 2/255) | pgd (Linf 4/255) |" in markdown
     assert "| Model | Clean | Linf 2/255 (worst case) | Linf 4/255 (worst case) |" in markdown
     assert "| b | 90.0% (82.6% to 94.5%) | 32.0% (23.7% to 41.7%) |" in markdown
-    assert r"{32.0\%}\feintnote{23.7\% to 41.7\%}" in latex
+    assert r"\feintcell{32.0\%}{23.7\% to 41.7\%}" in latex
 
 
 @pytest.mark.parametrize("suffix", ["svg", "pdf"])
@@ -70,6 +70,15 @@ def test_a_file_of_the_users_is_not_overwritten(run, tmp_path, name, message):
     assert (tmp_path / name).read_text() == "mine"
     for _ in range(2):
         feint.write_report(run, tmp_path / "ours.md")
+
+
+def test_edited_tables_and_a_folder_of_the_users_are_not_overwritten(run, tmp_path):
+    feint.write_report(run, out := tmp_path / "ours.tex")
+    out.write_text(out.read_text().replace("Clean", "Natural"))
+    with pytest.raises(feint.InputError, match="edited"):
+        feint.write_report(run, out)
+    with pytest.raises(feint.InputError, match="holds other files"):
+        feint.write_report(run, tmp_path / "run.pdf")
 
 
 def test_tables_fit_eighty_columns():

@@ -83,3 +83,9 @@ def test_progress_shows_in_a_terminal_and_moves_within_one_shard(monkeypatch, ca
     feint.evaluate(toys.convnet(), data, eps=0.005)
     assert "100%" in capsys.readouterr().err
     assert len({*seen}) > 20 and all(a <= b <= 40 for a, b in pairwise(seen))
+
+
+def test_a_module_in_a_file_is_a_defence_that_takes_a_label():
+    defence = {"name": f"{__file__}:Dimmer", "label": "Ours"}
+    run = feint.evaluate(toys.linear(), toys.images(), "noise", defence=defence)
+    assert run.results[0].defence == "Ours"

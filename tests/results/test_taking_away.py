@@ -142,3 +142,11 @@ def test_an_exported_model_has_its_normalisation_inside(hardened, tmp_path, suff
         assert torch.allclose(answer(path, images), network((images - mean) / std), atol=1e-4)
     with pytest.raises(feint.InputError, match="exists"):
         feint.export(**hardened, out=path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "model.pt", "model.pt:network"])
+def test_an_exported_state_dict_loads_with_its_normalisation_and_classes(hardened, tmp_path, name):
+    feint.export(**hardened, classes=toys.CLASSES, out=tmp_path / name.partition(":")[0])
+    model = feint.load_model(hardened["model"], weights=tmp_path / name)
+    assert torch.equal(model(toys.images()), feint.load_model(**hardened)(toys.images()))
+    assert model.classes == list(toys.CLASSES)

@@ -158,9 +158,6 @@ class Classification(Task):
     def classes_of(self, record: Record) -> list[str]:
         return [metrics.class_of(record)]
 
-    def truth_of(self, record: Record) -> int:
-        return record["label"]
-
     def by_class(self, records: Sequence[Record], *, attacked: bool) -> list[ClassResult]:
         return metrics.by_class(records, attacked)
 

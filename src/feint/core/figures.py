@@ -56,6 +56,7 @@ class Bars(_Figure):
     categories: list[str]
     y_label: str
     series: list[Series]
+    percent: bool = False
 
 
 class Radar(_Figure):

@@ -50,6 +50,8 @@ class Metric(BaseModel, frozen=True):
     """What a sentence calls it, if not by its label."""
     without_truth: str | None = None
     """Its label where the model's own clean output stands in for the ground truth."""
+    sentence: str | None = None
+    """How the verdict gives it beside the headline, with ``{}`` for the figure."""
 
     def show(self, value: float) -> str:
         match self.unit:
@@ -58,7 +60,7 @@ class Metric(BaseModel, frozen=True):
             case "score":
                 return f"{value:.3f}"
             case "px":
-                return f"{value:.2f} px"
+                return f"{value:.2g} px" if 0 < abs(value) < 0.1 else f"{value:.2f} px"
             case "levels":
                 return f"{value * 255:.3g}/255"
             case "count":

@@ -364,10 +364,6 @@ class Task(ABC):
         """The classes that an example shows."""
         return [record["example"]]
 
-    def truth_of(self, record: Record) -> object:
-        """As much of an example's ground truth as its record holds."""
-        return sorted(self.classes_of(record))
-
     def reweighted(self, records: Sequence[Record], weights: np.ndarray) -> Reweighted:
         """The headline, overall and by class, with the examples counted by (draws, n) `weights`."""
         scores = np.array([self.score(record) for record in records], dtype=float)

@@ -28,7 +28,9 @@ def _libraries() -> list[Path]:
 
 
 def is_users(file: str | None) -> bool:
-    return bool(file and file.endswith(".py") and not any(map(Path(file).is_relative_to, _libraries())))
+    if not (file and file.endswith(".py")) or {"site-packages", "dist-packages"} & {*Path(file).parts}:
+        return False
+    return not any(map(Path(file).is_relative_to, _libraries()))
 
 
 def source_files(thing: object) -> list[Path]:

@@ -18,6 +18,8 @@ from feint.core.user_code import name_of
 
 def as_defence(choice: Any) -> Any:
     """`choice` itself, unless it is a module, a function of images, or a reference to either."""
+    if isinstance(choice, dict) and choice.keys() == {"name"}:
+        choice = choice["name"]
     if isinstance(choice, str) and plugins.REFERENCE.fullmatch(choice):
         named = plugins.resolve(choice)
         if not (isinstance(named, type) and issubclass(named, Defence)):

@@ -201,6 +201,8 @@ def _bars(figure: Bars, canvas: Panel) -> None:
     axes.set_yticks(range(count), labels)
     axes.set_ylim(max(count, 1) - 0.5, -0.5)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    if figure.percent:
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(False, axis="y")
 
 

@@ -75,23 +75,19 @@ def weakest(summary: Summary, result: Result) -> str | None:
 
     first, values = enough[0], [shown(own.attacked or own.clean) for own in enough]
     tied = values.count(values[0])
+    if tied == len(result.classes):
+        differ = attacked(result) and first.clean != enough[-1].clean and not result.relative
+        lowest = f" When clean, {first.name} is lowest, at {shown(first.clean)}."
+        return f"Every {kind} of {result.subject} ends at {values[0]}." + lowest * differ
     facts = [f"{shown(first.attacked)} under attack"] * bool(first.attacked)
     facts += [f"{shown(first.clean)} when clean"] * bool(first.clean and not result.relative)
     sentence = f"The weakest {kind} of {result.subject} here is {first.name}: {', '.join(facts) or values[0]}"
     sentence += f" (n = {first.n:,})." if kind == "class" else "."
     if first.becomes:
         sentence += f" It is most often turned into {next(iter(first.becomes))}."
-    if tied == len(result.classes):
-        return (
-            f"Every {kind} ends at {values[0]}."
-            + f" When clean, {first.name} is lowest, at {shown(first.clean)}."
-            * bool(
-                attacked(result) and first.clean and first.clean != enough[-1].clean and not result.relative
-            )
-        )
-    return sentence + f" {some(own.name for own in enough[1:tied])} fare{'s' * (tied == 2)} no better." * (
-        tied > 1
-    )
+    if tied > 1:
+        sentence += f" As weak: {some(own.name for own in enough[1:tied])}."
+    return sentence
 
 
 def _changes(summary: Summary, test: Comparison) -> Iterator[tuple[str, str, Measurement]]:
@@ -127,22 +123,23 @@ def differences(summary: Summary) -> list[Grid]:
 
     def whole(test: Comparison) -> list[Cell]:
         own = (test.difference, None) if test.attack == "none" else (test.clean_difference, test.difference)
-        return [Cell(f"{test.difference.n:,}"), *cells(test, *own)]
+        return [*cells(test, *own), Cell(f"{test.difference.n:,}")]
 
-    figures = [Cell("Examples"), Cell("Clean"), Cell("Attacked")]
+    figures = [Cell("Clean"), Cell("Attacked"), Cell("Examples")]
     rows = [
         [
-            Cell(t.second),
-            Cell(t.first),
-            Cell(heading(spoken(metric(summary, t.metric))), f"{t.data}, {threat_of(t)}"),
+            Cell(
+                f"From {t.second} to {t.first}",
+                f"{spoken(metric(summary, t.metric))} on {t.data}, {threat_of(t)}",
+            ),
             *whole(t),
             Cell(p_value(t)),
             Cell.better(summary, t),
         ]
         for t in summary.differences
     ]
-    header = [Cell("From"), Cell("To"), Cell("Measure"), *figures, Cell("p"), Cell("Better")]
-    found = [Grid("Overall", header, rows, labels=3)]
+    header = [Cell("Change"), *figures, Cell("p"), Cell("Better")]
+    found = [Grid("Paired differences", header, rows)]
     for test in (test for test in summary.differences if len(test.classes) > 1):
         sign = 1 if metric(summary, test.metric).better == "higher" else -1
         ordered = sorted(
@@ -150,9 +147,9 @@ def differences(summary: Summary) -> list[Grid]:
             key=lambda own: min((sign * each.value for each in (own.clean, own.attacked) if each), default=0),
         )
         rows = [
-            [Cell(own.name), Cell(f"{own.n:,}"), *cells(test, own.clean, own.attacked)] for own in ordered
+            [Cell(own.name), *cells(test, own.clean, own.attacked), Cell(f"{own.n:,}")] for own in ordered
         ]
-        caption = f"On {test.data}, {threat_of(test)}. The largest losses come first."
+        caption = f"On {test.data}, {threat_of(test)}. The lowest changes come first."
         found.append(
             Grid(
                 f"From {test.second} to {test.first}",

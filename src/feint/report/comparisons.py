@@ -61,7 +61,7 @@ def against_budgets(summary: Summary) -> list[Grid]:
 def attack_bars(summary: Summary) -> Iterator[Bars]:
     """For each data set and measure, the models under each attack."""
     scored = [r for r in (*direct(summary), *combined(summary)) if attacked(r) and r.headline]
-    for (data, _), results in grouped(scored, lambda r: (r.data, r.headline)).items():
+    for (data, key), results in grouped(scored, lambda r: (r.data, str(r.headline))).items():
         columns, cleans, series = list(grouped(results, _column)), _cleans(summary, results), []
         for name, own in grouped(results, subject).items():
             figures = {_column(result): headline(summary, result) for result in own}
@@ -74,7 +74,13 @@ def attack_bars(summary: Summary) -> Iterator[Bars]:
             )
         categories = ["clean"] * bool(cleans) + [f"{cell.text}, {cell.note}" for cell in columns]
         label = _measured(summary, results)
-        yield Bars(title=f"{label} on {data}", categories=categories, y_label=label, series=series)
+        yield Bars(
+            title=f"{label} on {data}",
+            categories=categories,
+            y_label=label,
+            series=series,
+            percent=metric(summary, key).unit == "percent",
+        )
 
 
 def _cleans(summary: Summary, results: Sequence[Result]) -> dict[str, Measurement]:
@@ -99,7 +105,14 @@ def _matrix(
         before = [Cell.of(cleans.get(name))] if cleans else []
         rows.append([Cell(name), *before, *(cells.get(column, Cell()) for column in columns)])
     header = [Cell("Model"), *([Cell("Clean")] if cleans else []), *columns]
-    return Grid(f"{_measured(summary, results)} on {data}", header, rows)
+    budgets = {result.budget for result in results}
+    return Grid(
+        f"{_measured(summary, results)} on {data}" + f" at {min(budgets)}" * (len(budgets) == 1)
+        if budgets
+        else f"Results on {data}",
+        header,
+        rows,
+    )
 
 
 def paired_tests(summary: Summary) -> list[Grid]:

@@ -3,13 +3,14 @@
 import csv
 import io
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from feint.core.errors import InputError
 from feint.core.figures import Bars, Figure, Lines, Radar, Table
-from feint.core.io.files import replacing, write_text
+from feint.core.io.files import read_text, replacing, write_text
 from feint.core.summary import Summary
 from feint.core.text import printable, spreadsheet_cell
 from feint.report import classes, comparisons, corruptions, findings
@@ -17,7 +18,7 @@ from feint.report.grid import Cell, Grid
 
 F = TypeVar("F", Table, Lines | Bars | Radar)
 MARK = "Made by feint"
-TABLE_ROWS = 30  # that fit a page
+TABLE_ROWS = 24  # that fit a page
 _LATEX = {
     **{character: f"\\{character}" for character in "#$%&_{}"},
     "\\": r"\textbackslash{}",
@@ -28,7 +29,7 @@ _LATEX = {
     "|": r"\textbar{}",
 }
 _PREAMBLE = rf"""% {MARK}. Compile it as it is, or \input it into a paper that loads booktabs and graphicx.
-% To drop the small print, put \newcommand{{\feintnote}}[1]{{}} before it.
+% To drop the intervals, put \newcommand{{\feintcell}}[2]{{#1}} before it.
 \expandafter\ifx\csname @nodocument\endcsname\relax
   \def\feintbegin{{}}\def\feintend{{}}
 \else
@@ -36,22 +37,30 @@ _PREAMBLE = rf"""% {MARK}. Compile it as it is, or \input it into a paper that l
   \def\feintend{{\end{{document}}}}
 \fi
 \feintbegin
-\providecommand{{\feintnote}}[1]{{ {{\scriptsize(#1)}}}}
+\providecommand{{\feintcell}}[2]{{\shortstack[r]{{{{#1}}\\{{\tiny #2}}}}}}
 """
 
 
 def _tables(summary: Summary, figures: Sequence[Figure]) -> list[Grid]:
+    """By class, only for each norm's largest budget."""
+    largest = {result.norm: result.eps for result in sorted(summary.results, key=lambda result: result.eps)}
+
+    def at_largest(item: Any) -> Any:
+        return item if item.eps == largest.get(item.norm) else item.model_copy(update={"classes": []})
+
+    fewer = summary.model_copy(
+        update={key: list(map(at_largest, getattr(summary, key))) for key in ("worst_case", "differences")}
+    )
     makers = (
-        comparisons.against_attacks,
         comparisons.against_budgets,
+        comparisons.against_attacks,
         comparisons.defences,
         comparisons.transfers,
+        corruptions.grids,
+        classes.differences,
+        classes.grids,
     )
-    grids = [
-        grid
-        for make in (*makers, corruptions.grids, classes.differences, classes.grids)
-        for grid in make(summary)
-    ]
+    grids = [grid for make in makers for grid in make(fewer)]
     return grids + [Grid.of(_placed(each)) for each in figures if isinstance(each, Table)]
 
 
@@ -89,27 +98,24 @@ def markdown(summary: Summary, figures: Sequence[Figure]) -> str:
 
 
 def latex(summary: Summary, figures: Sequence[Figure]) -> str:
+    def cell(each: Cell, header: bool) -> str:
+        text, note = f"{{{_in_latex(each.text)}}}", f"{{{_in_latex(_note(each))}}}"
+        if not each.note:
+            return text
+        # A budget under an attack's name is not small print that may be dropped.
+        return rf"\shortstack[r]{{{text}\\{note}}}" if header else rf"\feintcell{text}{note}"
+
     def line(cells: Sequence[Cell], header: bool = False) -> str:
-        texts = (
-            f"{{{_in_latex(c.text)}}}" + rf"\feintnote{{{_in_latex(_note(c))}}}" * bool(c.note) for c in cells
-        )
-        if header:  # a budget under an attack's name is no small print
-            texts = (
-                rf"\shortstack{{{{{_in_latex(c.text)}}}"
-                + rf"\\{{{_in_latex(_note(c))}}}" * bool(c.note)
-                + "}"
-                for c in cells
-            )
-        return " & ".join(texts) + r" \\"
+        return " & ".join(cell(each, header or at < grid.labels) for at, each in enumerate(cells)) + r" \\"
 
     parts, alarms = [_PREAMBLE], " ".join(findings.alarms(summary))
-    for grid in _tables(summary, figures):
+    for number, grid in enumerate(_tables(summary, figures), 1):
         columns = "l" * grid.labels + "r" * (len(grid.header) - grid.labels)
         for start in range(0, len(grid.rows), TABLE_ROWS):
             caption = f"{grid.title}{', continued' * bool(start)}. {grid.caption} {alarms}"
             parts += [
                 r"\begin{table}[htbp]\centering",
-                rf"\caption{{{_in_latex(caption.strip())}}}",
+                rf"\caption{{{_in_latex(caption.strip())}}}" + rf"\label{{feint:{number}}}" * (not start),
                 r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
                 rf"\begin{{tabular}}{{{columns}}}\toprule",
                 line(grid.header, header=True) + r" \midrule",
@@ -153,12 +159,23 @@ _TEXTS: dict[str, Callable[[Summary, Sequence[Figure]], str]] = {".md": markdown
 SUFFIXES = (*_TEXTS, ".svg", ".pdf")
 
 
+def _signed(text: str) -> str:
+    """With a checksum after the mark, which shows later whether someone has edited it."""
+    plain = re.sub(rf"{MARK} \(\w+\)", MARK, text, count=1)
+    return plain.replace(MARK, f"{MARK} ({zlib.crc32(plain.encode(errors='backslashreplace')):08x})", 1)
+
+
 def write_document(summary: Summary, figures: Sequence[Figure], out: Path) -> None:
     """By the suffix of `out`. Each chart also goes, with its data, into a folder of the same name."""
     if out.exists() and not (out.is_file() and MARK.encode() in out.read_bytes()):
         raise InputError(f"{out} exists and was not made by feint; remove it, or give --out another name")
     if make := _TEXTS.get(out.suffix.lower()):
-        return write_text(out, make(summary, figures))
+        if out.exists() and _signed(text := read_text(out)) != text:
+            raise InputError(f"{out} has been edited; remove it, or give --out another name")
+        return write_text(out, _signed(printable(make(summary, figures), lines=True)))
+    siblings = (out.with_suffix(each) for each in (".svg", ".pdf"))
+    if not any(map(Path.exists, siblings)) and any(out.with_suffix("").glob("*")):
+        raise InputError(f"{out.with_suffix('')} holds other files; give --out another name")
     for path, content in _charts(summary, figures, out):
         with replacing(path) as temporary:
             temporary.write_bytes(content)

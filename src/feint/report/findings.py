@@ -17,11 +17,11 @@ from feint.report.reading import (
     direct,
     full_scale,
     headline,
-    p_value,
     reading,
     some,
     spoken,
     subject,
+    threat_of,
 )
 
 MAX_FINDINGS = 6
@@ -54,6 +54,11 @@ class Finding:
     def scale(self) -> float:
         return full_scale(figure for s in self.standings for figure in (s.figure, s.clean) if figure)
 
+    @property
+    def threat(self) -> str:
+        result = self.standings[0].result
+        return result.budget + " (a sticker)" * (result.norm == "patch") if attacked(result) else "no attack"
+
     def _test(self, one: ModelFigure, other: ModelFigure) -> Comparison | None:
         first, names = one.result, {one.result.subject, other.result.subject}
         about = first.data, first.norm, first.eps, first.attack, first.attack
@@ -68,16 +73,42 @@ class Finding:
 
     @property
     def weakest(self) -> str | None:
-        """Where the later of two models lost most or, failing that, where the worst model fails."""
+        """Where the worst model fails. Of two, where the later one does, and where it lost most."""
         test = self._test(*self.standings) if len(self.standings) == 2 else None
-        loss = test and classes.largest_loss(self.summary, test)
-        return loss or classes.weakest(self.summary, self.standings[-1].result)
+        about = next(
+            (s for s in self.standings if test and s.result.subject == test.first), self.standings[-1]
+        )
+        loss = classes.largest_loss(self.summary, test) if test else None
+        return " ".join(filter(None, [loss, classes.weakest(self.summary, about.result)])) or None
 
     def __str__(self) -> str:
         best, worst = self.standings[0], self.standings[-1]
         result, label = worst.result, spoken(worst.figure.metric)
         if best is worst:
-            return self._alone(worst, label)
+            beside = (reading(self.summary, result, name) for name in result.metrics)
+            further = (m.metric.sentence.replace("{}", str(m)) for m in beside if m and m.metric.sentence)
+            return " ".join([self._alone(worst, label), *further])
+        clear = self._beats(best, self.standings[1])
+        return " ".join([self._compared(label), *([] if clear else self._clearest())])
+
+    def _clearest(self) -> list[str]:
+        """The largest difference that a test supports, between any two of them at any budget."""
+        first, names = self.standings[0].result, {each.result.subject for each in self.standings}
+        tests = (t for t in self.summary.differences if t.supported and {t.first, t.second} <= names)
+        own = [t for t in tests if (t.data, t.norm, t.metric) == (first.data, first.norm, first.headline)]
+        if not own:
+            return []
+        test = max(own, key=lambda each: abs(each.difference.value))
+        winner, gap = (
+            Cell.better(self.summary, test).text,
+            Measurement(self.standings[0].figure.metric, test.difference),
+        )
+        loser = test.second if winner == test.first else test.first
+        return [f"At {threat_of(test)}, {winner} beats {loser} by {gap.signed[1:]} ({_p(test)})."]
+
+    def _compared(self, label: str) -> str:
+        best, worst = self.standings[0], self.standings[-1]
+        result = worst.result
         leader = best.result.subject
         where = f"On {result.data} " + (f"at {result.budget}" if attacked(result) else "with no attack")
         if best.figure.merit == worst.figure.merit:
@@ -86,10 +117,9 @@ class Finding:
             both = f"{where}, the {label} is {best} for {leader}, and {worst} for {result.subject}."
             if (test := self._test(best, worst)) is None:
                 return f"{both} No paired test says which is better."
-            p = p_value(test) if "<" in p_value(test) else f"= {test.p_value:.2g}"
             if self._beats(best, worst):
-                return f"{both} On the same examples, {leader} is better (p {p})."
-            return f"{both} That is too close to call (p {p})."
+                return f"{both} On the same examples, {leader} is better ({_p(test)})."
+            return f"{both} That is too close to call ({_p(test)})."
         span = f"{where}, the {label} runs from {worst.figure} for {result.subject} "
         span += f"to {best.figure} for {leader}."
         if self._beats(best, self.standings[1]):
@@ -103,7 +133,7 @@ class Finding:
             return f"On {result.data}, with no attack, the {label} of {result.subject} is {shown}."
         attack = attack_and_budget(result)
         if PROVED[0] in result.metrics:  # the prover finds counterexamples too
-            attack += ", with any counterexample from the proofs"
+            attack += " and the prover's own search"
         if figure.metric.relative:
             return f"{what} is {shown} under {attack}. That is measured against its own clean output."
         if result.relative:
@@ -115,6 +145,10 @@ class Finding:
             verb = "falls" if figure.estimate.value < before.estimate.value else "rises"
             move = f"{verb} from {before} when clean to"
         return f"{what} {move} {shown} under {attack}."
+
+
+def _p(test: Comparison) -> str:
+    return "p < 0.001" if test.p_value < 0.001 else f"p = {test.p_value:.2g}"
 
 
 def verdict(summary: Summary) -> list[str]:
@@ -132,8 +166,27 @@ def verdict(summary: Summary) -> list[str]:
 
 def caveat(summary: Summary, found: list[Finding]) -> str:
     """What limits the figures most: the first warning that casts doubt, and else the last proviso."""
-    warnings = (text for result in (*summary.results, *summary.corruptions) for text in result.warnings)
-    return next(filter(casts_doubt, warnings), provisos(summary, found)[-1] if found else "")
+    results = [*summary.results, *summary.corruptions]
+    if not (doubt := next((text for r in results for text in r.warnings if casts_doubt(text)), None)):
+        return provisos(summary, found)[-1] if found else ""
+    about = [result for result in results if doubt in result.warnings]
+    which = some((f"{result.subject} under {attack_and_budget(result)}" for result in about), 1)
+    return doubt if len(about) == len(results) else f"For {which}: {doubt}"
+
+
+def at_a_glance(summary: Summary, found: list[Finding]) -> list[tuple[str, str]]:
+    """Each threat with its figure or their range, where a run has several."""
+    figures = [(each.standings[0].result, each.threat, [s.figure for s in each.standings]) for each in found]
+    figures += [
+        (r, f"proved at {r.budget}", [m]) for r in summary.proofs if (m := reading(summary, r, PROVED[0]))
+    ]
+    figures += [(r, r.attack, [m]) for r in summary.corruption_means if (m := headline(summary, r))]
+    places = len({result.data for result, *_ in figures}) > 1
+    glance = []
+    for name, own in grouped(figures, lambda each: f"{each[0].data}, " * places + each[1]).items():
+        ordered = sorted((m for *_, measured in own for m in measured), key=lambda m: m.estimate.value)
+        glance.append((name, " to ".join(dict.fromkeys(map(str, (ordered[0], ordered[-1]))))))
+    return glance[: 2 * MAX_FINDINGS] if len(glance) > 1 else []
 
 
 def alarms(summary: Summary) -> list[str]:
@@ -197,7 +250,7 @@ def _limits_of_threat(summary: Summary) -> Iterator[str]:
     asked = [
         r.settings.get("queries") or 0 for r in summary.results if r.access in BLACK_BOX and not r.black_box
     ]
-    if any(asked):
+    if any(asked) and not any(r.access in ("gradients", "surrogate gradients") for r in summary.results):
         yield (
             f"With queries={max(asked):,}, the attacker had only the model's answers; "
             "one with the weights may do far more."
@@ -214,7 +267,9 @@ def proofs(summary: Summary) -> list[str]:
 def _bracket(summary: Summary, proof: Result) -> str:
     proved, upper = reading(summary, proof, PROVED[0]), headline(summary, proof)
     span = f"at least {proved} (proved)"
-    if proof.headline != PROVED[0]:
+    if proof.headline != PROVED[0] and str(proved) == str(upper):
+        span = f"exactly {proved}: every image that the attacks left is proved"
+    elif proof.headline != PROVED[0]:
         span = f"between {proved} (proved) and {upper} (attacked)"
     count = round(proof.metrics["undecided"].value)
     sentence = (

@@ -86,6 +86,7 @@ def write_page(runs: Sequence[Run], summary: Summary, out: Path) -> None:
             "Proofs": findings.proofs(summary),
             "Corruptions": corruptions.sentences(summary)[: findings.MAX_FINDINGS],
         },
+        glance=findings.at_a_glance(summary, found),
         caveat=(caveat := findings.caveat(summary, found)),
         provisos=[sentence for sentence in findings.provisos(summary, found) if sentence != caveat],
         warnings=_warnings(summary),

@@ -80,7 +80,10 @@ def _results(summary: Summary, results: Sequence[Result]) -> str:
         ],
         "Time": list(map(seconds, results)),
     }
-    shared = {name: one.pop() for name in ("Clean", "n") if len(one := {*columns[name]} - {""}) == 1}
+    one_sample = len({*columns["n"]}) == 1
+    shared = {
+        name: one.pop() for name in ("Clean", "n") if len(one := {*columns[name]} - {""}) == 1 and one_sample
+    }
     facts = "; ".join(
         f"{value} when clean" if name == "Clean" else f"n = {value}" for name, value in shared.items()
     )

@@ -52,20 +52,29 @@ def across_runs(runs: Sequence[Run]) -> tuple[list[Comparison], list[str]]:
                 for other, reason in zip(others, reasons, strict=True)
                 if reason
             ]
+        settings = [
+            {each.headline.setting for each in entries if each.run == run} for run in range(len(runs))
+        ]
+    apart += [
+        f"{runs[0].name} and {run.name} are not compared: they have no budget on data of one name in common."
+        for run, own in zip(runs[1:], settings[1:], strict=True)
+        if own and settings[0] and own.isdisjoint(settings[0])
+    ]
     return found, list(dict.fromkeys(apart))
 
 
 def _unlike(first: _Entry, second: _Entry) -> str | None:
     if first.headline.attacks != second.headline.attacks:
         return "they met different attacks"
-    if shards := first.digests.keys() & second.digests.keys():
-        same = all(first.digests[shard] == second.digests[shard] for shard in shards)
-    else:  # other samples of the data, so only the ground truth of their common examples can be checked
-        ours, theirs = (
-            {r["example"]: first.task.truth_of(r) for r in each.finished.records()}
-            for each in (first, second)
-        )
-        if not (common := ours.keys() & theirs.keys()):
-            return "they share no example"
-        same = not first.headline.job.labelled or all(ours[example] == theirs[example] for example in common)
+    ours, theirs = (
+        {r["example"]: r.get("fingerprint") for r in each.finished.records()} for each in (first, second)
+    )
+    if not (common := ours.keys() & theirs.keys()):
+        return "they share no example"
+    if all(ours[example] and theirs[example] for example in common):
+        same = all(ours[example] == theirs[example] for example in common)
+    elif first.digests.keys() == second.digests.keys():  # format 1 has only each shard's
+        same = first.digests == second.digests
+    else:
+        return "one has format 1, and another sample"
     return None if same else "their data has one name, but differs"

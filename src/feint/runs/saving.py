@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from feint.core.io import video
@@ -45,7 +45,7 @@ class Saver:
             evaluation.export(outcome, folders["results"])
         for name, pixels in self._inputs(job, evaluation, outcome) if "tensors" in folders else ():
             with replacing(folders["tensors"] / f"{safe_name(name)}.safetensors") as path:
-                save_file({name: pixels.cpu().contiguous()}, path)
+                path.write_bytes(save({name: pixels.cpu().contiguous()}))
         for frame in evaluation.frames(outcome) if "videos" in folders else ():
             pictures = {".mp4": frame.drawn} | (
                 {} if frame.pixels is None else {".mkv": to_image(frame.pixels)}

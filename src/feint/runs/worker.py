@@ -130,6 +130,12 @@ class Worker(ExitStack):
         data = self.data(item.jobs[0].source.model, item.jobs[0].data)
         ids, seed = [data.ids[position] for position in item.positions], self.study.seed
         digest = data.digest(item.positions) if self.out else ""  # before the pixels are read
+        # A list, so that it stays out of the CSV. Runs are paired by it.
+        marks = (
+            [{"fingerprint": [each]} for each in data.digests(item.positions)]
+            if self.out
+            else [{}] * len(ids)
+        )
         opened: dict[object, tuple[ShardEvaluation, _Meter]] = {}
 
         def evaluation(victim: Victim) -> tuple[ShardEvaluation, _Meter]:
@@ -175,7 +181,7 @@ class Worker(ExitStack):
                     ids,
                     item.positions,
                     digest,
-                    [record | access for record in outcome.records],
+                    [record | access | mark for record, mark in zip(outcome.records, marks, strict=False)],
                     outcome.warnings + notes,
                     self._strips(job, outcome)
                     if self.out and job.spec.role in ("direct", "corruption")

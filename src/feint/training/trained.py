@@ -7,7 +7,7 @@ from typing import Any
 
 from feint import tasks
 from feint.core.errors import InputError
-from feint.core.io.weights import TRAINED_WEIGHTS
+from feint.core.io.weights import TRAINED_WEIGHTS, export_metadata
 from feint.core.specs import ModelSpec
 from feint.training.manifest import MANIFEST_FILE, TrainingManifest, read_manifest
 
@@ -18,7 +18,7 @@ def trained_spec(spec: ModelSpec) -> ModelSpec:
     """Spell out a model, or weights, that is a training folder. Any other `spec` is returned as it is."""
     as_model = _folder(spec.model)
     if (folder := training_folder(spec)) is None:
-        return spec
+        return _of_export(spec)
     manifest = read_manifest(folder)
     if not manifest.makes_model:
         attack = manifest.recipe["attacks"][0].partition(" ")[0].partition(":")[0]
@@ -46,6 +46,18 @@ def trained_spec(spec: ModelSpec) -> ModelSpec:
             raise _outside(folder, f"its architecture {manifest.architecture!r}", "name the model yourself")
         options |= {"model": manifest.architecture, "name": spec.label}
     return ModelSpec.parse(options, where=str(folder))
+
+
+def _of_export(spec: ModelSpec) -> ModelSpec:
+    """A state dict from `feint export` brings its normalisation and classes."""
+    if spec.weights is None:
+        return spec
+    path = spec.weights.with_name(spec.weights.name.removesuffix(":network"))
+    if not path.is_file() or (about := export_metadata(path)) is None:
+        return spec
+    stored = {key: about.get(key) for key in ("normalize", "classes") if isinstance(about.get(key), list)}
+    stated = {key: value for key, value in spec if value is not None}
+    return ModelSpec.parse(stored | stated | {"weights": f"{path}:network"}, where=str(path))
 
 
 def _own_options(manifest: TrainingManifest, spec: ModelSpec, folder: Path) -> dict[str, Any]:

@@ -221,8 +221,8 @@ class Auto(Queried, ClassifierAttack):
         if len(rows):
             problem.log.notes.append(
                 doubtful(
-                    "On some images random search did better than the gradient, so it ran in full.",
-                    "raise `effort` until it stops falling",
+                    "On some images random search did better than the gradient, which may be misleading.",
+                    "give auto:effort=4 or more, until it stops falling",
                 )
             )
             searched = search(problem.take(rows))

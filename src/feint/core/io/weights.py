@@ -1,10 +1,12 @@
 """Reading checkpoints without running anything in them."""
 
+import json
 import os
 import pickle
 import re
 import zipfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +20,7 @@ from feint.core.advice import assumed
 from feint.core.errors import InputError
 from feint.core.notes import add_note
 
+EXPORT_KEY = "feint"
 TRAINED_WEIGHTS = "model.safetensors"
 """The weights' name inside the folder of a training run."""
 
@@ -72,6 +75,17 @@ class Weights(dict[str, Tensor]):
         changed = Weights(tensors)
         vars(changed).update(vars(self))
         return changed
+
+
+def export_metadata(path: Path) -> dict[str, Any] | None:
+    """What `feint export` wrote beside the tensors, if it made this file. The tensors are not read."""
+    with suppress(Exception):  # `read_weights` says what is wrong with a file
+        if path.suffix.lower() == ".safetensors":
+            with safetensors.safe_open(path, "pt") as file:
+                return dict(json.loads(file.metadata()[EXPORT_KEY]))
+        state = torch.load(path, "meta", weights_only=True, mmap=True)
+        return dict(json.loads(state._metadata[EXPORT_KEY]))
+    return None
 
 
 def read_weights(path: Path | str) -> Weights:
