@@ -150,10 +150,12 @@ def differences(summary: Summary) -> list[Grid]:
             [Cell(own.name), *cells(test, own.clean, own.attacked), Cell(f"{own.n:,}")] for own in ordered
         ]
         caption = f"On {test.data}, {threat_of(test)}. The lowest changes come first."
+        results = (*summary.worst_case, *summary.results)
+        kind = next((r.class_kind for r in results if r.data == test.data and r.classes), "class")
         found.append(
             Grid(
                 f"From {test.second} to {test.first}",
-                [Cell("Class"), *figures],
+                [Cell(heading(kind)), *figures],
                 [[Cell("all"), *whole(test)], *rows],
                 caption,
             )

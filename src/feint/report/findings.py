@@ -266,16 +266,14 @@ def proofs(summary: Summary) -> list[str]:
 
 def _bracket(summary: Summary, proof: Result) -> str:
     proved, upper = reading(summary, proof, PROVED[0]), headline(summary, proof)
-    span = f"at least {proved} (proved)"
-    if proof.headline != PROVED[0] and str(proved) == str(upper):
+    count = round(proof.metrics["undecided"].value)
+    undecided = f"{count:,} {'image is' if count == 1 else 'images are'} undecided"
+    span = f"at least {proved} (proved); {undecided}"
+    if proof.headline != PROVED[0] and not count and str(proved) == str(upper):
         span = f"exactly {proved}: every image that the attacks left is proved"
     elif proof.headline != PROVED[0]:
-        span = f"between {proved} (proved) and {upper} (attacked)"
-    count = round(proof.metrics["undecided"].value)
-    sentence = (
-        f"On {proof.data} at {proof.budget}, for {proof.subject}, robust accuracy is {span}; "
-        f"{count:,} {'image is' if count == 1 else 'images are'} undecided."
-    )
+        span = f"between {proved} (proved) and {upper} (attacked); {undecided}"
+    sentence = f"On {proof.data} at {proof.budget}, for {proof.subject}, robust accuracy is {span}."
     if error := proof.settings.get("error"):
         sentence += (
             f" That is for the smoothed model, and each proof is wrong with probability at most {error:g}."
