@@ -11,6 +11,7 @@ import feint
 from feint.core.stats import Estimate
 from feint.core.summary import Comparison
 from feint.report import verdict
+from feint.report.reading import threat_of
 from tests import toys
 from tests.conformance.conftest import unchanged
 from tests.conformance.toys import TOYS
@@ -193,3 +194,13 @@ def test_margins_cost_no_pass_where_the_search_has_judged_its_points(tmp_path):
     scores = model(torch.stack([run.tensors()[str(row)] for row in range(100)]))
     margins = scores[range(100), data[1]] - scores.amax(dim=1)
     assert [float(row["margin"]) for row in rows_of(tmp_path)] == pytest.approx(margins.tolist(), abs=1e-4)
+
+
+def test_differences_under_one_budget_name_their_attacks():
+    models = [{"model": MODEL, "name": "first"}, {"model": blind_to_cats(), "name": "second"}]
+    run = feint.run({"models": models, "data": [{"path": DATA}], "attacks": ["pgd"]}).summary
+    (test,) = run.differences
+    assert threat_of(run, test) == run.results[0].budget
+    other = test.model_copy(update={"attack": "pgd:perturb=target"})
+    both = run.model_copy(update={"differences": [test, other]})
+    assert [threat_of(both, each).split(" under ")[1] for each in (test, other)] == ["pgd", other.attack]

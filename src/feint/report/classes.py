@@ -130,7 +130,7 @@ def differences(summary: Summary) -> list[Grid]:
         [
             Cell(
                 f"From {t.second} to {t.first}",
-                f"{spoken(metric(summary, t.metric))} on {t.data}, {threat_of(t)}",
+                f"{spoken(metric(summary, t.metric))} on {t.data}, {threat_of(summary, t)}",
             ),
             *whole(t),
             Cell(p_value(t)),
@@ -149,7 +149,7 @@ def differences(summary: Summary) -> list[Grid]:
         rows = [
             [Cell(own.name), *cells(test, own.clean, own.attacked), Cell(f"{own.n:,}")] for own in ordered
         ]
-        caption = f"On {test.data}, {threat_of(test)}. The lowest changes come first."
+        caption = f"On {test.data}, {threat_of(summary, test)}. The lowest changes come first."
         results = (*summary.worst_case, *summary.results)
         kind = next((r.class_kind for r in results if r.data == test.data and r.classes), "class")
         found.append(

@@ -104,7 +104,9 @@ class Finding:
             Measurement(self.standings[0].figure.metric, test.difference),
         )
         loser = test.second if winner == test.first else test.first
-        return [f"At {threat_of(test)}, {winner} beats {loser} by {gap.signed[1:]} ({_p(test)})."]
+        return [
+            f"At {threat_of(self.summary, test)}, {winner} beats {loser} by {gap.signed[1:]} ({_p(test)})."
+        ]
 
     def _compared(self, label: str) -> str:
         best, worst = self.standings[0], self.standings[-1]

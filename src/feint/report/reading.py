@@ -141,8 +141,13 @@ def spoken(measure: Metric) -> str:
     return measure.spoken or in_sentence(measure.label)
 
 
-def threat_of(test: Comparison) -> str:
-    return "no attack" if test.attack == "none" else show_budget(test.norm, test.eps)
+def threat_of(summary: Summary, test: Comparison) -> str:
+    """With the attacks, where one budget has several worst cases."""
+    if test.attack == "none":
+        return "no attack"
+    alike = (t for t in summary.differences if (t.data, t.norm, t.eps) == (test.data, test.norm, test.eps))
+    several = any(each.attack != test.attack for each in alike)
+    return show_budget(test.norm, test.eps) + f" under {some(test.attack.split(' + '), 2)}" * several
 
 
 def p_value(test: Comparison) -> str:
