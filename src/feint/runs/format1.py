@@ -101,8 +101,13 @@ def _part(facts: dict[str, Any], label: str) -> PartKey:
 
 
 def _id(job: JobSpec) -> str:
-    options = [part and to_json(part.options).decode() for part in (job.key.attack, job.key.defence)]
-    return xxhash.xxh3_64_hexdigest(repr((job.description, job.key.threat.eps, options)).encode())
+    """A hash of the text that format 1 showed, so this wording must never change."""
+    key = job.key
+    budget = f" at {show_budget(key.threat.norm, key.threat.eps)}" * job.attacks
+    origin = f" from {key.source}" if key.source else ""
+    description = f"{job.attack}{budget}{origin} on {job.victim}, {key.data}"
+    options = [part and to_json(part.options).decode() for part in (key.attack, key.defence)]
+    return xxhash.xxh3_64_hexdigest(repr((description, key.threat.eps, options)).encode())
 
 
 def _readings(old: dict[str, Any], id_: str, description: str, budgets: set[float]) -> Iterator[JobSpec]:
