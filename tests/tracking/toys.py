@@ -92,7 +92,8 @@ def write_video(path: Path, boxes, rotation=0):
 
     with av.open(path, "w") as container:
         stream = container.add_stream("png" if path.suffix == ".mov" else "ffv1", rate=25)
-        stream.width, stream.height, stream.pix_fmt = 128, 96, "rgb24" if path.suffix == ".mov" else "bgr0"
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = 128, 96, "rgb24" if path.suffix == ".mov" else "bgr0"
         if rotation:
             stream.set_display_rotation(rotation)
         for box in boxes:

@@ -30,7 +30,7 @@ def read_frames(path: Path) -> Iterator[Tensor]:
                 raise ValueError("it has no picture")
             stream = container.streams.video[0]
             stretch = stream.sample_aspect_ratio or 1  # DVDs and HDV store pixels that are not square
-            if stream.width * stream.height * max(stretch, 1) > MAX_PIXELS:
+            if stream.codec_context.width * stream.codec_context.height * max(stretch, 1) > MAX_PIXELS:
                 raise ValueError(f"its frames are over the limit of {MAX_PIXELS:,} pixels")
             for frame in container.decode(stream):
                 stored = frame.to_ndarray(format="rgb24", width=max(round(frame.width * stretch), 1))
@@ -80,8 +80,8 @@ def write(path: Path, frames: Iterable[np.ndarray], rate: Fraction) -> None:
             if stream is None:
                 stream = container.add_stream("ffv1" if lossless else "h264", rate=rate)
                 assert isinstance(stream, av.VideoStream)
-                stream.height, stream.width = pixels.shape[:2]
-                stream.pix_fmt = "bgr0" if lossless else "yuv420p"
+                stream.codec_context.height, stream.codec_context.width = pixels.shape[:2]
+                stream.codec_context.pix_fmt = "bgr0" if lossless else "yuv420p"
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         container.mux(stream.encode() if stream else [])
 
