@@ -25,7 +25,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.core: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --editable '.[hf]'
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/pip

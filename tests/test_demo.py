@@ -5,7 +5,7 @@ from click.testing import CliRunner
 from feint.cli import main
 
 
-def test_the_demo_shows_damage_in_all_three_tasks(tmp_path):
+def test_the_demo_shows_damage_in_each_of_its_tasks(tmp_path):
     done = CliRunner().invoke(main, ["demo", "--out", str(tmp_path)], catch_exceptions=False)
     assert done.exit_code == 0, done.output
     results = json.loads((tmp_path / "summary.json").read_text())["results"]
@@ -15,5 +15,6 @@ def test_the_demo_shows_damage_in_all_three_tasks(tmp_path):
         return result["metrics"][result["headline"]]["value"]
 
     assert last("classification", "pgd") < last("classification", "noise")
+    assert last("detection", "auto") < last("detection", "noise") / 2
     assert last("tracking", "auto") < last("tracking", "noise")
     assert last("flow", "auto") > last("flow", "noise")

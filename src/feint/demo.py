@@ -1,4 +1,4 @@
-"""All three tasks on pictures that come with scikit-image."""
+"""A classifier, a detector, a tracker and a flow model on pictures that come with scikit-image."""
 
 import shutil
 from importlib.resources import files
@@ -16,19 +16,37 @@ PHOTOS = (
     "motorcycle_left.png",
     "clock_motion.png",
 )
+WITH_OBJECTS = ("chelsea.png", "coffee.png", "motorcycle_left.png")
 
 
-def studies(folder: Path) -> list[dict[str, Any]]:
+def _photos(folder: Path, names: tuple[str, ...]) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        shutil.copyfile(str(files("skimage") / "data" / name), folder / name)
+    return folder
+
+
+def _detection(folder: Path) -> dict[str, Any]:
+    return {
+        "models": [{"model": "hf:facebook/detr-resnet-50", "name": "DETR", "size": 256}],
+        "data": [_photos(folder / "objects", WITH_OBJECTS)],
+        "attacks": ["auto:steps=10", "noise"],
+        "eps": ["4/255"],
+    }
+
+
+def studies(folder: Path, *, detection: bool) -> list[dict[str, Any]]:
     """Write the samples under `folder`, and return a study for each task."""
-    photos = folder / "photos"
-    photos.mkdir(parents=True, exist_ok=True)
-    for name in PHOTOS:
-        shutil.copyfile(str(files("skimage") / "data" / name), photos / name)
     classification = {
         "title": "feint demo",
         "models": [{"model": "timm:deit_tiny_patch16_224.fb_in1k", "name": "DeiT-tiny"}],
-        "data": [photos],
+        "data": [_photos(folder / "photos", PHOTOS)],
         "attacks": ["pgd", "noise"],
         "eps": ["0.1/255", "0.25/255", "1/255", "4/255"],
     }
-    return [classification, tracking.sample(folder), flow.sample(folder)]
+    return [
+        classification,
+        *([_detection(folder)] if detection else []),
+        tracking.sample(folder),
+        flow.sample(folder),
+    ]

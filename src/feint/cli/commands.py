@@ -4,6 +4,7 @@ import shlex
 import tempfile
 from collections.abc import Callable
 from datetime import datetime
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -195,11 +196,13 @@ def main() -> None:
 @main.command()
 @_out
 def demo(out: Path | None) -> None:
-    """Attack a classifier, a tracker and a flow model on built-in samples."""
+    """Attack a classifier, a detector, a tracker and a flow model on built-in samples."""
     from feint.demo import studies
 
+    if not (detection := bool(find_spec("transformers"))):
+        click.echo("The detector is left out: it needs the 'hf' extra.", err=True)
     with tempfile.TemporaryDirectory() as samples:
-        _finish(feint.run(studies(Path(samples)), **_destination(out)))
+        _finish(feint.run(studies(Path(samples), detection=detection), **_destination(out)))
 
 
 @main.command("eval")

@@ -13,6 +13,7 @@ from PIL import Image
 from torch import nn
 
 from feint.core.errors import InputError, import_extra, unknown
+from feint.core.hugging_face import without_load_report
 from feint.core.io.images import to_image, to_tensor
 from feint.core.io.weights import load_weights, read_weights
 from feint.core.onnx.graph import load_onnx
@@ -82,7 +83,7 @@ def from_transformers(model: DenseModel, spec: ModelSpec, kinds: dict[str, str],
         raise InputError(
             "a transformers model needs its processor: save both in a folder, and give hf:FOLDER"
         )
-    with _loading(spec):
+    with _loading(spec), without_load_report(transformers):
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         if named:
             automatic = next(kind for ending, kind in kinds.items() if architecture(name).endswith(ending))

@@ -15,6 +15,7 @@ from feint.classification.models.named import Request
 from feint.classification.models.pipeline import measured, measured_geometry
 from feint.classification.models.zero_shot import ZeroShot, prompts_for
 from feint.core.errors import InputError, import_extra
+from feint.core.hugging_face import without_load_report
 
 _ZERO_SHOT = ("clip", "metaclip_2", "siglip", "siglip2")
 
@@ -35,16 +36,13 @@ class _Processor:
 
 @contextmanager
 def _loading(transformers: Any, request: Request) -> Iterator[None]:
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its notes on a new head would only alarm
     try:
-        yield
+        with without_load_report(transformers):
+            yield
     except InputError:
         raise
     except (OSError, ValueError, ImportError) as error:
         raise request.unavailable(error) from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)
 
 
 def from_transformers(name: str, request: Request) -> Classifier:
