@@ -33,7 +33,6 @@ class Misclassify(Decision):
     kind: Loss = "margin"
     targeted: bool = False
     rival: Tensor | None = None
-    cap: float | None = None
 
     def loss(self, output: Tensor, inputs: Tensor) -> Tensor:
         scores = output.softmax(dim=1) if self.kind == "probability" else output
@@ -49,8 +48,7 @@ class Misclassify(Decision):
             top = scores.topk(4).values
             low = top[:, 2] if self.rival is None and not self.targeted else top[:, 2:].mean(dim=1)
             margin = margin / (top[:, 0] - low + 1e-12)
-        margin = -margin if self.targeted else margin
-        return margin if self.cap is None else margin.clamp_max(self.cap)
+        return -margin if self.targeted else margin
 
     def answer(self, output: Tensor) -> Tensor:
         return predictions(output)
