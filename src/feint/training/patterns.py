@@ -11,6 +11,7 @@ from feint.core.attacks.base import Attack
 from feint.core.attacks.problem import Problem
 from feint.core.attacks.surrogates import with_bpda
 from feint.core.attacks.trained import Pattern, Trained, TrainedPatch, Universal
+from feint.core.batches import l2_norm, scaled_by
 from feint.core.engine import Reading
 from feint.core.engine.devices import choose_device
 from feint.core.errors import Inconclusive, InputError
@@ -103,10 +104,9 @@ class PatternTraining(TrainingTask):
         """The engine has given the gradient at the inputs, so only the pattern's own steps run again."""
         steering = self.pattern.values.sum() * 0
         for problem, reading in examples:
-            gradient = problem.shared_gradient(
-                reading.gradient.nan_to_num(0, 0, 0), reading.loss.nan_to_num(0)
-            )
-            steering = steering + (self.current.run(problem) * gradient).sum()
+            gradient = reading.gradient.nan_to_num(0, 0, 0)
+            # Each example pulls as hard as any other; otherwise a few would take all the gain.
+            steering = steering + (self.current.run(problem) * scaled_by(gradient, l2_norm(gradient))).sum()
         value = torch.cat([reading.loss for _, reading in examples]).nan_to_num(0, 0, 0).mean()
         return steering.detach() - steering - value
 

@@ -1,6 +1,6 @@
 """What every attack on a classifier receives and returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar, Literal, Self
 
@@ -13,10 +13,9 @@ from feint.core.attacks.base import Attack
 from feint.core.attacks.objective import Objective
 from feint.core.attacks.problem import Problem
 from feint.core.attacks.search import SearchResult
-from feint.core.batches import spread
 from feint.core.parts import Registry
 
-LEAST_SLOPE = 1e-3  # large logits would otherwise leave no gradient
+SHARED_MARGIN = 4.0  # beyond it an image is safely wrong, and leaves a shared change to the others
 NEAR_MISS = 0.07  # the margin left, as a share of the margin closed: more than rounding can cost
 
 
@@ -41,12 +40,7 @@ class ClassificationProblem(Problem):
         return [self.objective("margin", rival) for rival in self.rivals(3).T]
 
     def shared_objective(self, inputs: Tensor) -> Misclassify:
-        return self.objective("ce")
-
-    def shared_gradient(self, gradient: Tensor, loss: Tensor) -> Tensor:
-        """Of the cross-entropy, softplus(margin): fooled images count most, so one wrong class prevails."""
-        slope = (loss if self.targets is None else -loss).sigmoid().clamp_min(LEAST_SLOPE)
-        return gradient * spread(slope, gradient)
+        return replace(self.objective("ce"), cap=SHARED_MARGIN)
 
     def rivals(self, count: int) -> Tensor:
         """The likeliest wrong classes, best first, (B, at most `count`). With a target, only that."""

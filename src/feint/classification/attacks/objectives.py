@@ -33,6 +33,7 @@ class Misclassify(Decision):
     kind: Loss = "margin"
     targeted: bool = False
     rival: Tensor | None = None
+    cap: float | None = None
 
     def loss(self, output: Tensor, inputs: Tensor) -> Tensor:
         scores = output.softmax(dim=1) if self.kind == "probability" else output
@@ -48,7 +49,8 @@ class Misclassify(Decision):
             top = scores.topk(4).values
             low = top[:, 2] if self.rival is None and not self.targeted else top[:, 2:].mean(dim=1)
             margin = margin / (top[:, 0] - low + 1e-12)
-        return -margin if self.targeted else margin
+        margin = -margin if self.targeted else margin
+        return margin if self.cap is None else margin.clamp_max(self.cap)
 
     def answer(self, output: Tensor) -> Tensor:
         return predictions(output)

@@ -2,9 +2,6 @@
 
 from typing import Literal
 
-import torch
-from torch import Tensor
-
 from feint.classification.attacks.base import ATTACKS, ClassifierAttack
 from feint.core.attacks import trained
 
@@ -17,9 +14,6 @@ class _Trained(ClassifierAttack):
 @ATTACKS.add
 class TrainedPatch(trained.TrainedPatch, _Trained):
     name = "patch"
-
-    def start(self, images: Tensor, eps: float) -> Tensor:
-        return torch.full_like(super().start(images, eps), 0.5)
 
 
 @ATTACKS.add

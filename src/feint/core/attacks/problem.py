@@ -12,7 +12,7 @@ from torch import Tensor
 
 from feint.core.attacks.objective import Objective, answered
 from feint.core.attacks.search import SearchResult, search
-from feint.core.batches import PerExample, l2_norm, scaled_by
+from feint.core.batches import PerExample
 from feint.core.engine import Engine
 from feint.core.randomness import Dice
 from feint.core.steps import StepRule
@@ -65,10 +65,6 @@ class Problem(PerExample, ABC):
     def shared_objective(self, inputs: Tensor) -> Objective:
         """The objective of a change that many examples share, which here gives `inputs`."""
         return self.objective()
-
-    def shared_gradient(self, gradient: Tensor, loss: Tensor) -> Tensor:
-        """Each example's part in that change. All are as large; otherwise a few would take all the gain."""
-        return scaled_by(gradient, l2_norm(gradient))
 
     def restored(self, output: Any, inset: Inset) -> Any:
         """The output for a shrunk and shifted copy, moved back over the inputs."""
