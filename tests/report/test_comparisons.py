@@ -43,7 +43,7 @@ def test_the_budget_curve_starts_at_the_clean_figure():
 
 def test_transfer_runs_from_row_to_column_and_shows_denominators():
     [grid] = comparisons.transfers(summary(transfer("a", "b", 10, 40), transfer("b", "a", 30, 60)))
-    assert texts(grid) == [["Made on", "a", "b"], ["a", "", "25.0%"], ["b", "50.0%", ""]]
+    assert texts(grid) == [["Made on ↓", "a", "b"], ["a", "", "25.0%"], ["b", "50.0%", ""]]
     assert "n = 40" in grid.rows[0][2].note
 
 

@@ -185,7 +185,7 @@ def transfers(summary: Summary) -> list[Grid]:
         for source, own in grouped(results, lambda result: result.source or "").items():
             cells = {result.subject: tinted(summary, result, scale, counted=True) for result in own}
             rows.append([Cell(source), *(cells.get(target, Cell()) for target in targets)])
-        header = [Cell("Made on", "shown to"), *(Cell(target) for target in targets)]
+        header = [Cell("Made on ↓", "shown to →"), *(Cell(target) for target in targets)]
         grids.append(Grid(f"{_measured(summary, results)} on {data}, under {attack}", header, rows))
     return grids
 

@@ -27,6 +27,8 @@ _LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
+    "↓": r"$\downarrow$",
+    "→": r"$\rightarrow$",
 }
 _PREAMBLE = rf"""% {MARK}. Compile it as it is, or \input it into a paper that loads booktabs and graphicx.
 % To drop the intervals, put \newcommand{{\feintcell}}[2]{{#1}} before it.
