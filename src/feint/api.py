@@ -144,13 +144,9 @@ def _task_of(images: object, labels: object) -> str | None:
         and all(getattr(each, "ndim", 0) == 4 for each in images)
     ):
         return "flow"
-    return (
-        "flow"
-        if getattr(images, "shape", ())[1:-3] == (2,)
-        else "segmentation"
-        if getattr(labels, "ndim", 0) == 3
-        else None
-    )
+    if getattr(images, "shape", ())[1:-3] == (2,):
+        return "flow"
+    return "segmentation" if getattr(labels, "ndim", 0) == 3 else None
 
 
 def corrupt(images: Tensor, name: Transformation, *, severity: int | None = None, seed: int = 0) -> Tensor:

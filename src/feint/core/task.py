@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -24,7 +24,7 @@ from feint.core.figures import Figure, Strip
 from feint.core.grouping import grouped
 from feint.core.keys import PartKey
 from feint.core.parts import Part, Registry
-from feint.core.randomness import Dice
+from feint.core.randomness import Dice, derive_seed
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate, weighted_mean
 from feint.core.summary import Access, ClassResult, Metric, Result
@@ -172,6 +172,11 @@ class Shard:
     @property
     def ids(self) -> list[str]:
         return [self.data.ids[position] for position in self.positions]
+
+    def one_by_one(self) -> Iterator["Shard"]:
+        """Each example alone, with a seed of its own, since training may repeat one in a batch."""
+        for row, position in enumerate(self.positions):
+            yield replace(self, positions=[position], seed=derive_seed(self.seed, row))
 
     @property
     def dice(self) -> Dice:

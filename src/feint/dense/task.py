@@ -3,7 +3,6 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -13,7 +12,6 @@ from feint.core.attacks.base import Attack
 from feint.core.attacks.problem import Problem
 from feint.core.figures import WEAKEST, Bars, Figure, Gallery, Series
 from feint.core.io.images import require_batch
-from feint.core.randomness import derive_seed
 from feint.core.stats import Estimate, maximum
 from feint.core.task import Defence, Finished, Record, Shard, Task
 from feint.core.threats import Threat
@@ -62,10 +60,7 @@ class DenseTask(Task):
         }
 
     def problems(self, shard: Shard, attack: Attack, threat: Threat) -> Iterator[Problem]:
-        for row, position in enumerate(shard.positions):
-            evaluation = self.evaluation(
-                replace(shard, positions=[position], seed=derive_seed(shard.seed, row))
-            )
+        for evaluation in map(self.evaluation, shard.one_by_one()):
             assert isinstance(evaluation, DenseEvaluation)
             yield evaluation.problem(threat)
 

@@ -21,7 +21,6 @@ from feint.core.errors import InputError
 from feint.core.figures import Figure
 from feint.core.io import video
 from feint.core.io.splits import split_folders
-from feint.core.randomness import derive_seed
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate, weighted_mean
 from feint.core.task import Defence, Finished, Record, Reweighted, Shard, ShardEvaluation, Task
@@ -135,10 +134,7 @@ class FlowTask(Task):
         return data.read(0).frames[:, 0]
 
     def problems(self, shard: Shard, attack: FlowAttack, threat: Threat) -> Iterator[Problem]:
-        for row, position in enumerate(shard.positions):
-            evaluation = self.evaluation(
-                replace(shard, positions=[position], seed=derive_seed(shard.seed, row))
-            )
+        for evaluation in map(self.evaluation, shard.one_by_one()):
             assert isinstance(evaluation, PairEvaluation)
             with suppress(LeftOut):
                 yield attack.problem(evaluation.flows, threat).approximated(THROUGH)

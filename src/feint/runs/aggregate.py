@@ -251,20 +251,16 @@ class StudyResults:
         sound.sort(key=lambda job: (job.access == "transfer", -job.count))
         failed = [result for result in results if result.inconclusive]
 
-        def pool() -> list[Record]:
-            first = self.records(sound[0])
+        def pool(first: list[Record]) -> list[Record]:
             sets = [self.proofs.records(job) if job in sound else self._inside(threat, job) for job in jobs]
             return self._worst([first, *sets, map(self.task.unattacked, first)])
 
         if failed and not any(job.key.attack.name == "auto" for job in sound):
             worst = failed[0].model_copy()  # what the others left standing proves nothing
         else:
-            pooled, alone = pool(), self.finished[sound[0].id].result
-            worst = (
-                alone.model_copy()
-                if pooled == self.records(sound[0])
-                else self._result(sound[0], pooled, Totals())
-            )
+            first, alone = self.records(sound[0]), self.finished[sound[0].id].result
+            pooled = pool(first)
+            worst = alone.model_copy() if pooled == first else self._result(sound[0], pooled, Totals())
             self._no_better_than_its_parts(worst, [self.finished[job.id].result for job in sound])
         worst.role, worst.attack = "worst", " + ".join(result.attack for result in results)
         worst.cost = sum((result.cost for result in results), Cost())
@@ -272,7 +268,8 @@ class StudyResults:
         worst.black_box = any(result.black_box for result in results)
         worst.access = least_access([result.access for result in results], most=not worst.black_box)
         worst.folders = {}
-        return Headline(Finished(worst, pool, []), own[0], frozenset(job.key.attack for job in own))
+        finished = Finished(worst, lambda: pool(self.records(sound[0])), [])
+        return Headline(finished, own[0], frozenset(job.key.attack for job in own))
 
     def brackets(self, worst_cases: Sequence[Result]) -> Iterator[Result]:
         """Each proof with the worst case of its threat as its headline. That worst case gains its figures."""

@@ -27,13 +27,16 @@ def overview(finished: Sequence[Finished]) -> list[Figure]:
     trackers = grouped((each for each in finished if each.result.source is None), lambda f: f.result.subject)
     if not trackers:
         return []
+    benchmark = next(iter(trackers.values()))[0].records()[0]["benchmark"]
+    table = _table(trackers, _TABLES.get(benchmark, ("success", "precision")))
+    if len(trackers) == 1:
+        return [table]
     runs = [
         Run(f"{tracker}: {run.label}", run.records, run.prefix)
         for tracker, own in trackers.items()
         for run in runs_of(own)
     ]
-    table = _table(trackers, _TABLES.get(runs[0].records[0]["benchmark"], ("success", "precision")))
-    return [table, *curves(runs), *_one_frame(trackers)] if len(trackers) > 1 else [table]
+    return [table, *curves(runs), *_one_frame(trackers)]
 
 
 def _table(trackers: dict[str, list[Finished]], wanted: Sequence[str]) -> Table:
