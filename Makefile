@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint peers bench
+.PHONY: demo test lint peers bench gpu
 
 demo: .venv/.core
 	$(BIN)/feint demo
@@ -20,6 +20,11 @@ peers: .venv/.peers
 
 bench: .venv/.peers
 	$(BIN)/python -m benchmarks
+
+gpu: .venv/.peers
+	$(BIN)/python -c 'import torch; assert torch.cuda.is_available(), "there is no GPU"'
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 8 -m cuda
+	$(BIN)/python -m benchmarks.gpu
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

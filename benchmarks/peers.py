@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import foolbox
 import torch
 import torchattacks
 from pyautoattack import AutoAttack
@@ -11,8 +10,11 @@ from torch import Tensor, nn
 Run = Callable[[Tensor, Tensor], Tensor]
 
 
-def _foolbox(model: nn.Module, attack: foolbox.Attack, eps: float | None) -> Run:
+def _foolbox(model: nn.Module, name: str, eps: float | None, **options: object) -> Run:
     def run(images: Tensor, labels: Tensor) -> Tensor:
+        import foolbox
+
+        attack = getattr(foolbox.attacks, name)(**options)
         wrapped = foolbox.PyTorchModel(model, (0, 1), device=images.device)
         if isinstance(attack, foolbox.attacks.base.MinimizationAttack):
             return attack.run(wrapped, images, labels)
@@ -51,12 +53,12 @@ def autoattack(model: nn.Module, eps: float, norm: str = "linf") -> Run:
 
 
 def peers(attack: str, model: nn.Module, eps: float, steps: int = 10) -> dict[str, Run]:
-    fool, step = foolbox.attacks, eps / 4
+    step = eps / 4
     match attack:
         case "fgsm":
             return {
                 "torchattacks": torchattacks.FGSM(model, eps),
-                "foolbox": _foolbox(model, fool.FGSM(), eps),
+                "foolbox": _foolbox(model, "FGSM", eps),
             }
         case "ifgsm":
             return {"torchattacks": torchattacks.BIM(model, eps, step, steps)}
@@ -65,7 +67,7 @@ def peers(attack: str, model: nn.Module, eps: float, steps: int = 10) -> dict[st
         case "pgd":
             return {
                 "torchattacks": torchattacks.PGD(model, eps, step, steps),
-                "foolbox": _foolbox(model, fool.LinfPGD(abs_stepsize=step, steps=steps), eps),
+                "foolbox": _foolbox(model, "LinfPGD", eps, abs_stepsize=step, steps=steps),
                 "ART": _art_pgd(model, eps=eps, eps_step=step, max_iter=steps),
             }
         case "apgd":
@@ -75,13 +77,15 @@ def peers(attack: str, model: nn.Module, eps: float, steps: int = 10) -> dict[st
         case "square":
             return {"torchattacks": torchattacks.Square(model, eps=eps, n_queries=steps)}
         case "cw":
-            search = fool.L2CarliniWagnerAttack(binary_search_steps=1, steps=50, initial_const=1)
-            return {"torchattacks": torchattacks.CW(model), "foolbox": _foolbox(model, search, None)}
+            search = _foolbox(
+                model, "L2CarliniWagnerAttack", None, binary_search_steps=1, steps=50, initial_const=1
+            )
+            return {"torchattacks": torchattacks.CW(model), "foolbox": search}
         case "min-norm-linf":
-            return {"foolbox FMN": _foolbox(model, fool.LInfFMNAttack(), None)}
+            return {"foolbox FMN": _foolbox(model, "LInfFMNAttack", None)}
         case "min-norm-l2":
             return {
-                "foolbox FMN": _foolbox(model, fool.L2FMNAttack(), None),
-                "foolbox DDN": _foolbox(model, fool.DDNAttack(), None),
+                "foolbox FMN": _foolbox(model, "L2FMNAttack", None),
+                "foolbox DDN": _foolbox(model, "DDNAttack", None),
             }
     raise ValueError(attack)

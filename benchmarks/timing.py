@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import torch
 from tabulate import tabulate
 
 T = TypeVar("T")
@@ -21,6 +22,8 @@ def timed(run: Callable[[], T], repeats: int = 1) -> tuple[float, T]:
     for _ in range(repeats):
         began = time.perf_counter()
         result = run()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         seconds.append(time.perf_counter() - began)
     return min(seconds), result
 

@@ -1,14 +1,21 @@
 """The CUDA path, held to the CPU's results."""
 
+import warnings
+
 import pytest
 import torch
 
 import feint
+from feint.classification.attacks.batch import ImageBatch
+from feint.core.attacks.smoothing import Smoothed
+from feint.core.engine import Engine
+from feint.core.randomness import Dice
+from feint.core.threats import Linf
 from tests import toys
 from tests.classification.test_attacks import CASES, EPS
 from tests.classification.test_masking import MASKS, Masked
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.cuda
 
 
 def robust(model, device, attack, **options):
@@ -60,3 +67,46 @@ def test_proofs_are_those_of_the_cpu(method):
         feint.evaluate(toys.convnet(), data, device=each, **options) for each in ("cpu", "cuda")
     )
     assert on_gpu.metrics["certified_accuracy"] == on_cpu.metrics["certified_accuracy"]
+
+
+def waits(attack, steps, **options):
+    """How often the host waits for the device, at a budget that breaks nothing."""
+    images, labels = (tensor.cuda() for tensor in toys.labelled(toys.convnet()))
+    model = toys.convnet().cuda()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            feint.attack(model, images, labels, attack, eps=1e-5, steps=steps, **options)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    return sum("synchroniz" in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+@pytest.mark.parametrize(("attack", "options"), [("pgd", {"stop_early": False}), ("mim", {}), ("apgd", {})])
+def test_a_step_waits_for_the_device_once(attack, options, norm):
+    few, many = (waits(attack, steps, norm=norm, **options) for steps in (20, 60))
+    assert few > 20 and many - few <= 40 + 2
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp32-rewritten"])
+def test_replayed_passes_follow_their_inputs_and_the_surrogates_width(precision):
+    model, calls = toys.convnet().cuda().requires_grad_(False), []
+    model.register_forward_pre_hook(lambda *_: calls.append(None))
+    images, labels = (tensor.cuda() for tensor in toys.labelled(toys.convnet(), 64))
+    batch = ImageBatch(Engine(model, precision, 64), images, labels, Dice.of(0, range(64), "cuda"), 0)
+    for turn in range(8):
+        for count, smooth in ((64 - turn, False), (17 + turn % 3, True), (3, False), (50 + turn, True)):
+            problem = batch.problem(Linf(0.1)).take(slice(count))
+            inputs, objective = problem.random_start(turn), problem.objective("ce")
+            ours, plain = (
+                each.through(Smoothed(1 / (turn + 1), masks=False)) if smooth else each
+                for each in (problem.engine, Engine(model, "fp32", 64))
+            )
+            calls.clear()
+            reading = ours.probe(inputs, objective)
+            assert bool(calls) == (turn < 5)
+            expected = plain.probe(inputs, objective)
+            torch.testing.assert_close(reading.loss, expected.loss, atol=0.02, rtol=0.01)
+            cosines = torch.cosine_similarity(reading.gradient.flatten(1), expected.gradient.flatten(1))
+            assert cosines.mean() > 0.995

@@ -17,6 +17,13 @@ def test_an_attack_beats_noise_by_a_wide_margin(bench, attack):
     assert damage(run, attack) > max(2 * chance, chance + 0.1)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize(("task", "attack"), [case for case in CASES if case[1] not in ELSEWHERE])
+def test_an_attack_is_as_strong_on_a_gpu(bench, attack):
+    on_cpu, on_gpu = (damage(bench.run([attack], device=each), attack) for each in ("cpu", "cuda"))
+    assert on_gpu >= on_cpu - 2 * bench.toy.slack * abs(on_cpu) - 0.01  # the random draws differ too
+
+
 def under(bench, plan, size):
     if size == "small":
         return bench.run(precision=plan)

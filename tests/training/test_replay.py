@@ -4,7 +4,7 @@ import torch
 from feint.core.engine.cuda_graphs import CudaGraphed
 from tests.training.toys import built, convnet, two_cues
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.cuda
 
 
 def passes(network, images):

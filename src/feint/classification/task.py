@@ -107,11 +107,10 @@ class Classification(Task):
             with seeded("admission"):
                 sample = self.sample(model, data, device_of(model))
                 (engine := Engine(model, "fp32", 1)).admit(sample)
-                dice = Dice.of(0, range(len(sample.inputs)))
+                dice = Dice.of(0, range(len(sample.inputs)), sample.inputs.device)
+                labels = torch.zeros_like(dice.seeds, device=dice.device)
                 attack.require(
-                    ClassificationProblem(
-                        engine, sample.inputs, threat.fitted(sample.inputs), dice, dice.seeds * 0
-                    )
+                    ClassificationProblem(engine, sample.inputs, threat.fitted(sample.inputs), dice, labels)
                 )
 
     def unattacked(self, record: Record) -> Record:

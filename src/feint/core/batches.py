@@ -3,6 +3,7 @@
 import copy
 from typing import Self
 
+import torch
 from torch import Tensor
 
 Rows = Tensor | slice
@@ -25,6 +26,16 @@ class PerExample:
 def spread(values: Tensor, like: Tensor) -> Tensor:
     """One value per example, shaped to broadcast over `like`."""
     return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def overwrite(batch: Tensor, chosen: Tensor, other: Tensor) -> None:
+    """``batch[chosen] = other[chosen]``, without waiting for a GPU to say which they are."""
+    if not batch.is_cpu:
+        torch.where(spread(chosen, batch), other, batch, out=batch)
+    elif len(rows := chosen.nonzero()[:, 0]) == len(batch):
+        batch.copy_(other)
+    else:
+        batch.index_copy_(0, rows, other.index_select(0, rows))
 
 
 def l2_norm(batch: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import pickle
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from feint.core.batches import PerExample
+from feint.core.batches import PerExample, Rows
 
 
 def derive_seed(*labels: object) -> int:
@@ -24,14 +24,23 @@ class Dice(PerExample):
     """One seed per example. The same dice give the same draw: use `child` for each new one."""
 
     seeds: Tensor
+    """On the CPU, where generators are seeded."""
+    device: torch.device | str = "cpu"
+    """Where the draws are made."""
 
     @classmethod
     def of(cls, seed: int, examples: Iterable[object], device: torch.device | str = "cpu") -> Self:
-        return cls(torch.tensor([derive_seed(seed, str(example)) for example in examples], device=device))
+        return cls(torch.tensor([derive_seed(seed, str(example)) for example in examples]), device)
+
+    def take(self, rows: Rows) -> Self:
+        return super().take(rows.cpu() if isinstance(rows, Tensor) else rows)
 
     def child(self, *labels: object) -> Self:
-        seeds = [derive_seed(seed, *labels) for seed in self.seeds.tolist()]
-        return type(self)(torch.tensor(seeds, device=self.seeds.device))
+        return replace(self, seeds=torch.tensor([derive_seed(seed, *labels) for seed in self.seeds.tolist()]))
+
+    def salted(self, salts: Tensor) -> Self:
+        """Other dice for each repeat of an example in a batch."""
+        return replace(self, seeds=self.seeds ^ salts.cpu())
 
     def uniform(self, *shape: int) -> Tensor:
         """(B, *shape), uniform in [0, 1)."""
@@ -44,7 +53,7 @@ class Dice(PerExample):
         return self.uniform(*shape).mul_(2).floor_().mul_(2).sub_(1)
 
     def _draw(self, shape: tuple[int, ...], fill: str) -> Tensor:
-        draws = torch.empty(len(self.seeds), *shape, device=self.seeds.device)
+        draws = torch.empty(len(self.seeds), *shape, device=self.device)
         generator = torch.Generator(draws.device)
         for row, seed in zip(draws, self.seeds.tolist(), strict=True):
             getattr(row, fill)(generator=generator.manual_seed(seed))

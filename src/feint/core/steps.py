@@ -9,7 +9,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from feint.core.batches import PerExample, mean_abs, scaled_by, spread
+from feint.core.batches import PerExample, mean_abs, overwrite, scaled_by, spread
 from feint.core.threats import Threat
 
 Schedule = Callable[[float], float]
@@ -171,8 +171,9 @@ class AutoStep(StepRule):
 
     def _remember(self, at: Point, direction: Tensor) -> None:
         self.rises += at.loss > self.last_loss
-        better = (at.loss > self.best_loss).nonzero()[:, 0]
-        self.best_inputs[better], self.best_direction[better] = at.inputs[better], direction[better]
+        better = at.loss > self.best_loss
+        overwrite(self.best_inputs, better, at.inputs)
+        overwrite(self.best_direction, better, direction)
         self.best_loss, self.last_loss = torch.maximum(self.best_loss, at.loss), at.loss
 
     def _halve_stalled(self, steps: int) -> Tensor:

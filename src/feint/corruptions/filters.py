@@ -16,7 +16,7 @@ def uniform(dice: Dice, *shape: int) -> Tensor:
     """(B, *shape) in (-1, 1), with 16 bits: ten times sooner than torch draws, and alike on any device."""
     count = math.prod(shape)
     bits = np.stack([np.random.PCG64(seed).random_raw(-(-count // 4)) for seed in dice.seeds.tolist()])
-    whole = torch.from_numpy(bits.view(np.int16))[:, :count].to(dice.seeds.device)
+    whole = torch.from_numpy(bits.view(np.int16))[:, :count].to(dice.device)
     return whole.float().add_(0.5).mul_(2**-15).view(-1, *shape)
 
 
@@ -93,7 +93,7 @@ def streaked(images: Tensor, radius: int, deviation: float, degrees: Tensor) -> 
 
 def plasma(dice: Dice, sides: Sequence[int], decay: float) -> Tensor:
     """A diamond-square height map in [0, 1] that wraps round, (B, 1, *sides)."""
-    field, reach = torch.zeros(len(dice.seeds), 1, 1, 1, device=dice.seeds.device), 1.0
+    field, reach = torch.zeros(len(dice.seeds), 1, 1, 1, device=dice.device), 1.0
     levels = max((max(sides) - 1).bit_length(), 1)
     draws = uniform(dice, 4**levels)
     for side in (2**level for level in range(levels)):

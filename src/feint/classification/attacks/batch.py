@@ -49,12 +49,20 @@ def are_probabilities(scores: Tensor) -> bool:
     return bool(scores.min() >= 0 and abs(scores.sum() - 1) < 1e-3)
 
 
+def _scores(network: Network, images: Tensor) -> Tensor:
+    return network(images)
+
+
+def _logarithms(network: Network, images: Tensor) -> Tensor:
+    return logarithm(network(images))
+
+
 def sample_of(images: Tensor, first: Tensor) -> Sample:
     """`first` is the model's output for the first image."""
     logs, images = are_probabilities(first), images[:FLAT_EXAMPLES].clone()
     return Sample(
         images,
-        lambda network, batch: logarithm(network(batch)) if logs else network(batch),
+        _logarithms if logs else _scores,
         Misclassify(first.argmax(dim=1).expand(len(images)), "ce"),
         batched=True,
     )

@@ -14,7 +14,7 @@ from feint.core.attacks.smoothing import DETACH, OWN_BACKWARD, Sharpening, Smoot
 from feint.core.attacks.sparse import SparseAutoStep, suited
 from feint.core.attacks.square import random_search
 from feint.core.engine import RANDOM_DRAWS
-from feint.core.randomness import Dice, derive_seed
+from feint.core.randomness import derive_seed
 from feint.core.steps import Momentum, constant, cosine
 
 RIVALS = 9
@@ -114,7 +114,7 @@ class Pairs:
             *(each.split(self._most) for each in (rows.repeat(repeats), salts)), strict=True
         ):
             batch = self.problem.take(some)
-            batch.dice = Dice(batch.dice.seeds ^ salt)
+            batch.dice = batch.dice.salted(salt)
             result = self._alternated(batch, sides, self.found.inputs[some] if from_best else None)
             reached.scatter_reduce_(0, some, result.loss, "amax")
             self._keep_for_leader(some, result)
@@ -158,7 +158,7 @@ class Pairs:
 
     def _run(self, kind: Kind, rows: Tensor, ranks: Tensor, salts: Tensor) -> SearchResult:
         batch = self.problem.take(rows)
-        batch.dice = Dice(batch.dice.seeds ^ salts)
+        batch.dice = batch.dice.salted(salts)
         rivals = self.rivals[rows, ranks]
         result = self._descend(kind, batch, rivals, self._start(kind, batch, rows))
         if kind.finish and len(left := (~result.fooled).nonzero()[:, 0]):

@@ -18,7 +18,7 @@ def augment(images: Tensor, dice: Dice, kind: str) -> Tensor:
         return images
     count, channels, height, width = images.shape
     reach = min(height, width) // 8
-    span, draws = 2 * reach + 1, dice.child("augment").seeds[:, None]  # a seed is itself a random number
+    span, draws = 2 * reach + 1, dice.child("augment").seeds[:, None].to(images.device)  # seeds are random
     rows = draws % span + torch.arange(height, device=images.device)
     columns = draws // span % span + torch.arange(width, device=images.device)
     if kind == "crop-flip":

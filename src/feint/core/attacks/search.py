@@ -1,5 +1,6 @@
 """The one gradient loop."""
 
+import copy
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -7,13 +8,14 @@ import torch
 from torch import Tensor
 
 from feint.core.attacks.objective import NO_ANSWER, UNVERIFIED, Decision, Objective
-from feint.core.batches import PerExample, max_abs
+from feint.core.batches import PerExample, max_abs, overwrite
 from feint.core.engine import Engine, Reading
 from feint.core.steps import Point, StepRule
 from feint.core.threats import Threat
 
 Keep = Literal["strongest", "last", "closest"]
 RANDOM_STREAK = 4  # points in a row at which every draw of a random model must fail
+DEVICE_LOOKS = 8  # steps between two looks at which searches have run into a cycle, on a GPU
 
 
 @dataclass
@@ -48,7 +50,7 @@ class SearchResult(PerExample):
 
 @dataclass
 class _Active(PerExample):
-    """The unfinished examples, and their `rows` in the whole batch."""
+    """The unfinished examples, their `rows` in the whole batch, and their `best` points so far."""
 
     rows: Tensor
     inputs: Tensor
@@ -57,6 +59,20 @@ class _Active(PerExample):
     objective: Objective
     rule: StepRule
     streak: Tensor
+    best: SearchResult
+    merit: Tensor
+
+    def record(self, candidate: Tensor, reading: Reading, keep: Keep, step: int) -> None:
+        best, merit = self.best, torch.full_like(reading.loss, step) if keep == "last" else reading.loss
+        if keep == "closest":
+            merit = torch.where(reading.fooled, -self.threat.size(candidate - self.clean), merit)
+        better = torch.where(reading.fooled == best.fooled, merit > self.merit, reading.fooled)
+        overwrite(best.inputs, better, candidate)
+        best.loss, best.answer = (
+            reading.loss.where(better, best.loss),
+            reading.answer.where(better, best.answer),
+        )
+        best.fooled, self.merit = best.fooled | reading.fooled, merit.where(better, self.merit)
 
 
 def unusable(gradient: Tensor) -> Tensor:
@@ -88,70 +104,63 @@ def search(
     pass when the caller is about to run it anyway.
     """
     found = SearchResult.at(clean)
-    found.zero_gradient.fill_(steps > 0)
-    rank = found.loss.clone()
+    found.zero_gradient.fill_(flat := steps > 0)
     rows = torch.arange(len(clean), device=clean.device)
+    first, streak = clean if start is None else start, torch.zeros_like(rows)
     active = _Active(
-        rows, clean if start is None else start, clean, threat, objective, rule, torch.zeros_like(rows)
+        rows, first, clean, threat, objective, rule, streak, copy.copy(found), found.loss.clone()
     )
 
-    def record(some: _Active, candidate: Tensor, reading: Reading, step: int) -> None:
-        merit = torch.full_like(reading.loss, step) if keep == "last" else reading.loss
-        if keep == "closest":
-            merit = torch.where(reading.fooled, -threat.size(candidate - some.clean), merit)
-        level = reading.fooled == found.fooled[some.rows]
-        better = torch.where(level, merit > rank[some.rows], reading.fooled).nonzero()[:, 0]
-        improved = some.rows[better]
-        found.inputs[improved] = candidate if len(better) == len(candidate) else candidate[better]
-        found.loss[improved], found.fooled[improved] = reading.loss[better], reading.fooled[better]
-        found.answer[improved], rank[improved] = reading.answer[better], merit[better]
+    def retire(rows: Tensor, best: SearchResult) -> None:
+        if best.inputs is found.inputs:  # none has left before
+            vars(found).update(vars(best))
+        else:
+            found.put(rows, best)
 
     def finish(some: _Active) -> None:
-        candidate = some.threat.snap(some.clean, some.inputs)
+        candidate, best = some.threat.snap(some.clean, some.inputs), some.best
         if steps and (still := max_abs(candidate - some.clean) == 0).any():  # rounding swallowed every step
-            still &= max_abs(found.inputs[some.rows] - some.clean) == 0
-            found.zero_gradient[some.rows] |= still & ~found.fooled[some.rows]
+            best.zero_gradient |= still & (max_abs(best.inputs - some.clean) == 0) & ~best.fooled
         if not judge_last:
-            answered = found.answer[some.rows] != NO_ANSWER
-            rows = some.rows[answered]
-            found.inputs[rows] = candidate if answered.all() else candidate[answered]
-            found.answer[rows], found.fooled[rows] = UNVERIFIED, False
+            overwrite(best.inputs, answered := best.answer != NO_ANSWER, candidate)
+            best.answer, best.fooled = best.answer.masked_fill(answered, UNVERIFIED), best.fooled & ~answered
         elif keep == "last" and isinstance(objective, Decision) and not engine.random:
             # This is the point to be reported, so it may as well have its float32 verdict now.
-            record(some, candidate, engine.judge(candidate, some.objective), steps)
+            some.record(candidate, engine.judge(candidate, some.objective), keep, steps)
         else:
-            record(
-                some,
-                candidate,
-                engine.probe(candidate, some.objective, differentiate=False, verify=stop_early),
-                steps,
-            )
+            reading = engine.probe(candidate, some.objective, differentiate=False, verify=stop_early)
+            some.record(candidate, reading, keep, steps)
+        retire(some.rows, best)
 
+    # A usual step reads nothing back from the device beyond the engine's own look at the forward pass.
     for step in range(steps):
-        candidate = active.threat.snap(active.clean, active.inputs)
+        candidate, successes = active.threat.snap(active.clean, active.inputs), engine.cost.successes
         reading = engine.probe(candidate, active.objective, verify=stop_early)
-        record(active, candidate, reading, step)
-        if step == 0 or found.zero_gradient.any():
-            found.zero_gradient[active.rows] &= (
-                unusable(active.threat.masked(reading.gradient)) & ~reading.fooled
-            )
+        active.record(candidate, reading, keep, step)
+        if flat:
+            active.best.zero_gradient &= unusable(active.threat.masked(reading.gradient)) & ~reading.fooled
+            flat = bool(active.best.zero_gradient.any())
         loss, fooled, gradient = reading.loss, reading.fooled, reading.gradient.nan_to_num_(0, 0, 0)
-        if stop_early:
+        if stop_early and (engine.random or engine.cost.successes > successes):
             active.streak = (active.streak + 1) * fooled
-            stay = (active.streak < (RANDOM_STREAK if engine.random else 1)).nonzero()[:, 0]
-            if not len(stay):
+            done = active.streak >= (RANDOM_STREAK if engine.random else 1)
+            if len(leave := done.nonzero()[:, 0]) == len(done):
+                retire(active.rows, active.best)
                 break
-            if len(stay) < len(fooled):
+            if len(leave):
+                retire(active.rows[leave], active.best.take(leave))
                 # Those about to fall then share batches, which the engine can skip the gradient for.
-                stay = stay[loss[stay].argsort(descending=True, stable=True)]
+                order = loss.nan_to_num().masked_fill(done, -torch.inf).argsort(descending=True, stable=True)
+                stay = order[: len(done) - len(leave)]
                 active, loss, fooled, gradient = active.take(stay), loss[stay], fooled[stay], gradient[stay]
         point = Point(active.inputs, active.clean, active.threat, loss, gradient, fooled, step, steps)
         active.inputs = active.rule.move(point)
-        if (spent := active.rule.spent()) is not None and spent.any():
-            finish(active.take(spent))
-            if spent.all():
+        spent = active.rule.spent() if clean.is_cpu or (step + 1) % DEVICE_LOOKS == 0 else None
+        if spent is not None and len(leave := spent.nonzero()[:, 0]):
+            finish(active.take(leave))
+            if len(leave) == len(spent):
                 break
-            active = active.take(~spent)
+            active = active.take((~spent).nonzero()[:, 0])
     else:
         finish(active)
     if verified and not engine.random and (claimed := found.fooled & (found.answer == UNVERIFIED)).any():

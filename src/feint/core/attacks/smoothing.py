@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from feint.core.attacks.problem import Problem
 from feint.core.attacks.secants import jumps, secant_slope
-from feint.core.batches import l2_norm, scaled_by
+from feint.core.batches import scaled_by
 from feint.core.engine.precision import Network
 from feint.core.steps import Point, StepRule
 
@@ -90,13 +90,17 @@ class _SoftSlope(torch.autograd.Function):
     """ReLU, with the slope of a softplus: units that are just off still pull."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, width: float) -> Tensor:
-        context.slope = scaled_by(inputs, width * l2_norm(inputs) / inputs[0].numel() ** 0.5).sigmoid_()
-        return inputs.relu()
+    def forward(context: Any, inputs: Tensor, width: float | Tensor, in_place: bool) -> Tensor:
+        sizes = torch.linalg.vector_norm(inputs, dim=tuple(range(1, inputs.ndim)))
+        context.slope = scaled_by(inputs, (sizes * (width / inputs[0].numel() ** 0.5)).to(inputs)).sigmoid_()
+        if not in_place:
+            return inputs.relu()
+        context.mark_dirty(inputs)
+        return inputs.relu_()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient * context.slope, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient * context.slope, None, None
 
 
 @dataclass
@@ -108,12 +112,19 @@ class Smoothed:
     `found` collects the kinds of operation met.
     """
 
-    width: float
+    width: Any
     masks: bool = True
     undetach: bool = False
     found: set[str] = field(default_factory=set)
     jumping: dict[nn.Module, bool] = field(default_factory=dict)
     """Whether each layer in which no step was seen is discontinuous all the same."""
+
+    @property
+    def recordable(self) -> bool:
+        return not self.masks
+
+    def with_width(self, width: Tensor) -> Self:
+        return replace(self, width=width)
 
     def __call__(self, model: Network) -> Network:
         def run(inputs: Tensor) -> Any:
@@ -214,8 +225,7 @@ class _Mode(TorchFunctionMode):
     def _smoothed(self, func: Any, args: Any, kwargs: Any) -> Any:
         if _packet(func) in _RELUS and args and _live(args[0]):
             self.found.add("ReLU")
-            output = _SoftSlope.apply(args[0], self.width)
-            return args[0].copy_(output) if kwargs.get("inplace") else output
+            return _SoftSlope.apply(args[0], self.width, bool(kwargs.get("inplace")))
         if not (self.masks and args and torch.is_grad_enabled()):
             return func(*args, **kwargs)
         if _packet(func) in _DETACHES and self.undetach and _live(args[0]):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from feint.core.batches import max_abs, scaled_by, spread
+from feint.core.batches import max_abs, overwrite, scaled_by, spread
 from feint.core.steps import Adaptive, Point, StepRule, cosine
 from feint.core.threats import Threat
 from feint.core.threats.base import changed_pixels
@@ -41,7 +41,8 @@ class SparseAutoStep(StepRule):
             self.changed = torch.full_like(at.loss, inputs[0].numel())
             self.count = 0.2 * self.changed
         better = at.loss > self.best_loss
-        self.best_inputs[better], self.best_gradient[better] = inputs[better], gradient[better]
+        overwrite(self.best_inputs, better, inputs)
+        overwrite(self.best_gradient, better, gradient)
         self.best_loss = self.best_loss.maximum(at.loss)
         if at.step and at.step % max(int(0.04 * at.steps), 1) == 0:
             changed = (self.best_inputs != at.clean).flatten(1).sum(dim=1).float()

@@ -69,18 +69,15 @@ def random_search(
     objective, found = problem.objective(), SearchResult.at(inputs)
 
     def read(candidate: Tensor) -> Reading:
-        if problem.engine.random:
-            return problem.engine.probe(candidate, objective, differentiate=False)
-        return problem.engine.judge(candidate, objective)  # low precision would drown a small square
+        return problem.engine.query(candidate, objective, stop_early)
 
     margin, fooled, answer, _ = read(inputs)
-    flat = ~fooled
+    flat, any_flat = ~fooled, True
     for query, length in enumerate(sides):
         if stop_early and fooled.any():
             found.put(rows[fooled], SearchResult(inputs, margin, fooled, answer, ~fooled).take(fooled))
             problem.log.count_queries(problem.dice.take(fooled), query + 1)
-            stay = ~fooled
-            if not stay.any():
+            if not len(stay := (~fooled).nonzero()[:, 0]):
                 return found
             rows, inputs, margin, fooled, answer, flat, draws = (
                 each[stay] for each in (rows, inputs, margin, fooled, answer, flat, draws)
@@ -90,8 +87,9 @@ def random_search(
         where, pixels = propose(problem, inputs, places, side, draws[:, query], opposing)
         before, inputs[where] = inputs[where].clone(), pixels
         reading = read(inputs)
-        if flat.any():  # a score's last bits vary with the size of its batch
+        if any_flat:  # a score's last bits vary with the size of its batch
             flat &= torch.isclose(reading.loss, margin, atol=1e-6)
+            any_flat = bool(flat.any())
         better = (reading.loss > margin) | (reading.fooled & ~fooled)
         inputs[where] = torch.where(spread(better, pixels), pixels, before)
         margin, fooled, answer = (

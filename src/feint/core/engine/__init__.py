@@ -4,7 +4,8 @@ import copy
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.utils._pytree import tree_map
 
 from feint.core.attacks.objective import NO_ANSWER, UNVERIFIED, Objective
 from feint.core.engine.admission import Call, Diagnosis, Sample, diagnose
+from feint.core.engine.cuda_graphs import Replays, padded
 from feint.core.engine.devices import out_of_memory
 from feint.core.engine.precision import Network, as_float32, build, full_float32, sound_gradients
 from feint.core.engine.tuning import choose_batch_size, choose_plan
@@ -25,6 +27,18 @@ Surrogate = Callable[[Network], Network]
 RANDOM_DRAWS = 10  # passes averaged into each gradient of a random model (EOT)
 FRESH_PASSES = 20  # passes averaged into each verdict on a random model
 UNTUNED_BATCH = 16
+
+
+@runtime_checkable
+class Recordable(Protocol):
+    """A surrogate that differs from others of its class only by a width, which a CUDA graph can be given."""
+
+    width: Any
+
+    @property
+    def recordable(self) -> bool: ...
+
+    def with_width(self, width: Tensor) -> Surrogate: ...
 
 
 class Reading(NamedTuple):
@@ -45,6 +59,8 @@ class Passes:
 
     forward: int = 0
     backward: int = 0
+    successes: int = 0
+    """Those that `Engine.probe` has verified."""
     fallbacks: int = 0
     """The batches on which the rewritten copy failed."""
     watch: Callable[[], None] = lambda: None
@@ -62,6 +78,7 @@ class _Shared:
     diagnosis: Diagnosis = field(default_factory=Diagnosis)
     cost: Passes = field(default_factory=Passes)
     derived: dict[object, Any] = field(default_factory=dict)
+    replays: Replays | None = None
 
 
 class Engine:
@@ -105,10 +122,18 @@ class Engine:
             shared.batch_size = choose_batch_size(found, sample.inputs.device)
         shared.plan, shared.network = choose_plan(self.model, sample, found, self.requested)
         shared.sample = sample
+        if (
+            sample.inputs.is_cuda
+            and sample.batched
+            and not (found.fault or found.random or found.mixes_batch)
+        ):
+            shared.replays = Replays(sample.inputs.device, found.activation_bytes)
 
     def refresh(self) -> None:
         """Rebuild the fast path after the model's weights have changed."""
         self.derived.clear()
+        if self._shared.replays:
+            self._shared.replays.forget()
         if (sample := self._shared.sample) and self.plan:
             first = sample.inputs[:1]
             self._shared.network = build(self.model, self.plan, lambda copy: sample.call(copy, first.clone()))
@@ -157,6 +182,27 @@ class Engine:
             run = surrogate(run)
         return run(inputs)
 
+    def _sole_pass(self, inputs: Tensor) -> Any:
+        """`search_pass`, where no other comes before its backward pass. That allows a CUDA graph."""
+        replays, (surrogate, *others) = self._replays, self._surrogates or (None,)
+        if not replays or self._search_call or others:
+            return self.search_pass(inputs)
+        if surrogate is None:
+            return self._padded(replays.of(self._plain, self.search_pass), inputs)
+        if not (isinstance(surrogate, Recordable) and surrogate.recordable):
+            return self._padded(self.search_pass, inputs)
+        view = self._view(_surrogates=(surrogate.with_width(replays.width.fill_(surrogate.width)),))
+        return self._padded(replays.of((self._plain, type(surrogate)), view.search_pass), inputs)
+
+    @property
+    def _replays(self) -> Replays | None:
+        """Only the call that was admitted is known to treat each example alone."""
+        sample = self._shared.sample
+        return self._shared.replays if sample and self._call is sample.call else None
+
+    def _padded(self, run: Network, inputs: Tensor) -> Any:
+        return padded(run, inputs, self._shared.batch_size or 1) if self._replays else run(inputs)
+
     def _copy(self, inputs: Tensor) -> Tensor:
         """A wrapper whose first step makes a copy anyway says so, which spares a pass over memory."""
         return inputs if getattr(self.model, "copies_inputs", False) else inputs.clone()
@@ -168,7 +214,7 @@ class Engine:
             return as_float32(self._call(self.model, self._copy(batch)), copy=True)
 
         with full_float32():
-            return self._forward(run, inputs)
+            return self._forward(partial(self._padded, run), inputs)
 
     def passes(self, inputs: Tensor, *labels: object) -> list[Any]:
         """The outputs that a verdict rests on: one or, for a random model, draws that no search has seen."""
@@ -177,7 +223,7 @@ class Engine:
 
     def fast(self, inputs: Tensor) -> Any:
         """The fast path's output, without gradients. Good for ranking candidates, never for a verdict."""
-        return self._forward(lambda batch: self._or_simpler(lambda view: view.search_pass(batch)), inputs)
+        return self._forward(lambda batch: self._or_simpler(lambda view: view._sole_pass(batch)), inputs)
 
     def probe(
         self, inputs: Tensor, objective: Objective, *, differentiate: bool = True, verify: bool = False
@@ -192,12 +238,13 @@ class Engine:
         def run(rows: slice) -> Reading:
             nonlocal falling
             goal = objective if rows.stop - rows.start >= len(inputs) else objective.take(rows)
+            successes = self.cost.successes
             if falling:  # most of the batch before fell, so the fast pass would mostly be wasted
                 total = self._for_survivors(self.judge(inputs[rows], goal), inputs[rows], goal)
+                self.cost.successes += int(total.fooled.sum())
             else:
                 total = self._probe_once(inputs[rows], goal, differentiate, verify)
-            if verify and differentiate and rows.stop < len(inputs):
-                falling = 2 * int(total.fooled.sum()) > len(total.fooled)
+            falling = differentiate and 2 * (self.cost.successes - successes) > len(total.fooled)
             for count in range(2, RANDOM_DRAWS + 1 if self.random else 0):
                 draw = self._probe_once(inputs[rows], goal, differentiate, False)
                 total.loss.lerp_(draw.loss, 1 / count)
@@ -211,6 +258,15 @@ class Engine:
     def judge(self, inputs: Tensor, objective: Objective) -> Reading:
         """Read the objective on the unmodified model in float32, without a gradient."""
         return _read(objective, self.exact(inputs), inputs, exact=True)
+
+    def query(self, inputs: Tensor, objective: Objective, verify: bool) -> Reading:
+        """Read the objective for a search that compares scores, whose differences rounding would drown."""
+        if self.random:
+            return self.probe(inputs, objective, differentiate=False)
+        if not (verify and self._replays):
+            return self.judge(inputs, objective)
+        view = self._view(_plain=True, _surrogates=(), _search_call=None)
+        return view.probe(inputs, objective, differentiate=False, verify=True)
 
     def _or_simpler(self, run: Callable[[Self], T]) -> T:
         """`run` on this view or, if that fails, on one that is nearer to the user's model."""
@@ -240,7 +296,7 @@ class Engine:
         leaf = inputs.detach().requires_grad_(differentiate)
         exact = self._unmodified and inputs.is_cpu and not self.random  # a GPU's search keeps TF32
         with torch.set_grad_enabled(differentiate), full_float32() if exact else nullcontext():
-            reading = _read(objective, self.search_pass(leaf), leaf, exact)
+            reading = _read(objective, self._sole_pass(leaf), leaf, exact)
             total = reading.loss.sum()
         self.cost.forward += len(inputs)
         finite = reading.loss.isfinite()
@@ -255,9 +311,10 @@ class Engine:
             else:
                 reading.fooled[rows], reading.answer[rows] = judged.fooled, judged.answer
                 reading.loss[rows] = judged.loss.nan_to_num(-torch.inf)
+        self.cost.successes += (fallen := int(reading.fooled.sum()) if verify and (exact or len(rows)) else 0)
         if not differentiate:
             return reading
-        if verify and 2 * int(reading.fooled.sum()) > len(inputs):
+        if 2 * fallen > len(inputs):
             del total  # running the few that remain again is cheaper than a backward pass for all
             return self._for_survivors(reading, inputs, objective)
         if not total.requires_grad:
@@ -288,9 +345,9 @@ class Engine:
                 done += size
                 self.cost.watch()
             except (RuntimeError, MemoryError) as error:
-                if size <= 1 or not out_of_memory(error):
+                if (size <= 1 and not self._shared.replays) or not out_of_memory(error):
                     raise
-                self._shared.batch_size = size // 2
+                self._shared.batch_size, self._shared.replays = max(size // 2, 1), None
         return results[0] if len(results) == 1 else tree_map(lambda *parts: torch.cat(parts), *results)
 
 

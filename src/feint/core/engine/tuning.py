@@ -23,11 +23,11 @@ def choose_batch_size(found: Diagnosis, device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         room = (torch.cuda.mem_get_info(device)[0] + cached) // 3
-    else:
-        threads = 1 if found.random else torch.get_num_threads()  # a model's draws depend on its batches
-        # A pass has a fixed cost that a few images do not repay, even if more fall out of the cache.
-        room = max(CPU_BATCH_BYTES * threads, min(8 * found.activation_bytes, CPU_MEMORY))
-    return min(max(room // found.activation_bytes, 1), 4096 if device.type == "cuda" else 256)
+        return min(2 ** max(room // found.activation_bytes, 1).bit_length() // 2, 4096)
+    threads = 1 if found.random else torch.get_num_threads()  # a model's draws depend on its batches
+    # A pass has a fixed cost that a few images do not repay, even if more fall out of the cache.
+    room = max(CPU_BATCH_BYTES * threads, min(8 * found.activation_bytes, CPU_MEMORY))
+    return min(max(room // found.activation_bytes, 1), 256)
 
 
 def choose_plan(model: nn.Module, sample: Sample, found: Diagnosis, precision: str) -> tuple[str, Network]:

@@ -18,7 +18,7 @@ class L2(Threat):
         return l2_norm(change)
 
     def shrink(self, clean: Tensor, change: Tensor) -> Tensor:
-        return self.within(change, change.new_tensor(self.eps))
+        return self.within(change, change.new_full((1,), self.eps))
 
     def direction(self, gradient: Tensor) -> Tensor:
         gradient = self.masked(gradient)

@@ -115,8 +115,8 @@ class Transforming(FrameHook):
         scene = Scene(self.dice, self.threat.eps, index, corners(box) if box else torch.empty(0, 4))
         frame = transformed(self.transform, self.threat, frame, scene)
         change = frame.edits[-1].change
-        self.linf = max(self.linf, float(np.abs(change).max()) / LEVELS)
-        self.squares += float(np.square(change).mean()) / LEVELS**2
+        self.linf = max(self.linf, float(change.abs().max()) / LEVELS)
+        self.squares += float(change.square().mean()) / LEVELS**2
         return frame
 
 
@@ -133,14 +133,15 @@ class FrameCache(FrameHook):
         self.areas[index] = [edit.area for edit in frame.edits]
         for number, edit in enumerate(frame.edits):
             # Half precision holds whole levels exactly.
-            change = (
-                np.rint(edit.change).clip(-LEVELS, LEVELS).astype(np.float16) if self.on_grid else edit.change
-            )
-            np.save(self.folder / f"{index}-{number}.npy", change)
+            change = edit.change.round().clamp_(-LEVELS, LEVELS).half() if self.on_grid else edit.change
+            np.save(self.folder / f"{index}-{number}.npy", change.cpu().numpy())
 
     def skipped(self, index: int, frame: Frame) -> Frame:
         edits = (
-            Edit(area, np.load(self.folder / f"{index}-{number}.npy").astype(np.float32, copy=False))
+            Edit(
+                area,
+                torch.from_numpy(np.load(self.folder / f"{index}-{number}.npy")).to(frame.device).float(),
+            )
             for number, area in enumerate(self.areas[index])
         )
         return replace(frame, edits=tuple(edits))

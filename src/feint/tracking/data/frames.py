@@ -40,19 +40,16 @@ class Edit(NamedTuple):
     """A change to one rectangle of a frame."""
 
     area: Box
-    change: np.ndarray
-    """(h, w, 3) in grey levels, stretched over the area without smoothing."""
+    change: Tensor
+    """(3, h, w) in grey levels, stretched over the area without smoothing."""
 
-    def over(self, below: np.ndarray | None, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """The change at all pairs of rows and columns: this one inside its area, `below` elsewhere."""
+    def write(self, total: Tensor, rows: np.ndarray, columns: np.ndarray) -> None:
+        """Put it into `total`, the change at all pairs of these rising rows and columns."""
         left, top, width, height = map(int, self.area)
-        rows = (2 * (rows - top) + 1) * self.change.shape[0] // (2 * height)
-        columns = (2 * (columns - left) + 1) * self.change.shape[1] // (2 * width)
-        change = _gather(self.change, rows, columns)
-        if below is None:
-            return _painted(change, rows, columns, self.change.shape, 0)
-        inside = np.outer(_within(rows, self.change.shape[0]), _within(columns, self.change.shape[1]))
-        return np.where(inside[..., None], change, below)
+        down, across = _between(rows, top, height), _between(columns, left, width)
+        rows = (2 * (rows[down] - top) + 1) * self.change.shape[1] // (2 * height)
+        columns = (2 * (columns[across] - left) + 1) * self.change.shape[2] // (2 * width)
+        total[:, down, across] = _picked(self.change, rows, columns)
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,17 +74,16 @@ class Frame:
     def image(self) -> Tensor:
         """The whole frame, (3, H, W) in [0, 1]."""
         width, height = self.size
-        return self._tensor(self._levels(np.arange(height), np.arange(width)))[0]
+        return self._levels(np.arange(height), np.arange(width)).div_(LEVELS)
 
     def edited(self, area: Box, change: Tensor) -> "Frame":
         """This frame plus `change`, (3, h, w) on the scale of [0, 1], stretched over `area`."""
-        levels = change.permute(1, 2, 0).cpu().numpy() * np.float32(LEVELS)
-        return replace(self, edits=(*self.edits, Edit(area, np.ascontiguousarray(levels))))
+        return replace(self, edits=(*self.edits, Edit(area, change.detach().to(self.device) * LEVELS)))
 
     def mean(self) -> np.ndarray:
         """The mean colour, in grey levels."""
         width, height = self.size
-        total = _channel_sums(self.pixels, np.uint32)
+        total = self.pixels.reshape(height, -1).sum(0, np.uint32).reshape(-1, 3).sum(0, np.float64)
         if self.edits:
             areas = np.array([edit.area for edit in self.edits], int)
             first, last = (
@@ -96,25 +92,25 @@ class Frame:
             )
             columns, rows = map(np.arange, first, last)
             if len(rows) and len(columns):
-                change = self._levels(rows, columns) - _gather(self.pixels, rows, columns)
-                total += _channel_sums(change, np.float32)
+                change = self._levels(rows, columns) - replace(self, edits=())._levels(rows, columns)
+                total += change.sum(dim=1).double().sum(dim=1).tolist()
         return total / (width * height)
 
     def region(self, window: Window) -> Tensor:
         """The window's own pixels, (1, 3, side, side) in [0, 1]."""
         steps = np.arange(window.side)
-        return self._tensor(self._windowed(window, steps, steps))
+        return self._windowed(window, steps).div_(LEVELS)[None]
 
     def covers(self, window: Window, size: int) -> Tensor | None:
         """Ones where a `size` by `size` grid over the window lies in the frame; None if all of it does."""
         steps = (2 * np.arange(size) + 1) * window.side // (2 * size)
         width, height = self.size
-        inside = np.outer(_within(steps + window.top, height), _within(steps + window.left, width))
-        return (
-            None
-            if inside.all()
-            else self._tensor(np.repeat(inside * np.uint8(LEVELS), 3).reshape(size, size, 3))
-        )
+        down, across = _between(steps + window.top, 0, height), _between(steps + window.left, 0, width)
+        if down == across == slice(0, size):
+            return None
+        inside = torch.zeros(1, 3, size, size, device=self.device)
+        inside[..., down, across] = 1
+        return inside
 
     def crop(self, window: Window, size: int) -> Tensor:
         """The window as (1, 3, size, size) on the 8-bit grid, bit for bit as `cv2.resize` makes it.
@@ -123,68 +119,60 @@ class Frame:
         """
         if window in self.crops and self.crops[window].shape[-1] == size:
             return self.crops[window].clone()
-        taps, weights, lines, places = _bilinear(window.side, size)
-        pairs = self._windowed(window, lines, taps).reshape(len(lines), 2, -1)
-        across = weights.repeat(3, axis=1).astype(np.float32 if self.edits else np.int32)
-        rows = pairs[:, 0] * across[0]
-        rows += pairs[:, 1] * across[1]
-        rows = (np.rint(rows).astype(np.int32) if self.edits else rows) >> 4
-        above, below = (rows[places[tap]] * weights[tap, :, None] >> 16 for tap in (0, 1))
-        return self._tensor(((above + below + 2) >> 2).reshape(size, size, 3))
+        lines, taps, weights = _bilinear(window.side, size, self.device)
+        levels = self._windowed(window, lines).flatten(0, 1)
+        left, right = (levels.gather(1, each.expand(len(levels), -1)) for each in taps)
+        rows = (left.mul_(weights[0]).add_(right.mul_(weights[1])).round_().int() >> 4).view(3, -1, size)
+        above, below = (rows.index_select(1, taps[n]).mul_(weights[n, :, None]) >> 16 for n in (0, 1))
+        return (above.add_(below).add_(2) >> 2).float().div_(LEVELS)[None]
 
-    def _windowed(self, window: Window, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        rows, columns = rows + window.top, columns + window.left
-        visible = [side - window.trim for side in self.pixels.shape[:2]]
-        return _painted(self._levels(rows, columns), rows, columns, visible, window.fill)
+    def _windowed(self, window: Window, steps: np.ndarray) -> Tensor:
+        """The levels at all pairs of rising `steps` from the window's corner."""
+        rows, columns = steps + window.top, steps + window.left
+        width, height = (side - window.trim for side in self.size)
+        down, across = _between(rows, 0, height), _between(columns, 0, width)
+        if down == across == slice(0, len(steps)):
+            return self._levels(rows, columns)
+        fill = _sent(np.array(window.fill, np.float32), self.device)
+        levels = fill[:, None, None].repeat(1, len(steps), len(steps))
+        if down.start < down.stop and across.start < across.stop:
+            levels[:, down, across] = self._levels(rows[down], columns[across])
+        return levels
 
-    def _levels(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        levels, changed = _gather(self.pixels, rows, columns), None
-        for edit in self.edits:
-            changed = edit.over(changed, rows, columns)
-        if changed is None:
+    def _levels(self, rows: np.ndarray, columns: np.ndarray) -> Tensor:
+        """Grey levels at all pairs of rising rows and columns of the frame. Edits never leave the device."""
+        pixels = self.pixels[rows, columns[0] : columns[-1] + 1].transpose(2, 0, 1)
+        pixels = pixels if pixels.shape[2] == len(columns) else pixels[..., columns - columns[0]]
+        levels = _sent(np.ascontiguousarray(pixels), self.device).float()
+        if not self.edits:
             return levels
-        changed += levels
-        return changed.clip(0, LEVELS, out=changed)
-
-    def _tensor(self, levels: np.ndarray) -> Tensor:
-        return torch.from_numpy(levels).to(self.device).float().div_(LEVELS)[None].permute(0, 3, 1, 2)
+        change = torch.zeros_like(levels)
+        for edit in self.edits:
+            edit.write(change, rows, columns)
+        return levels.add_(change).clamp_(0, LEVELS)
 
 
 @lru_cache(maxsize=256)
-def _bilinear(side: int, size: int) -> tuple[np.ndarray, ...]:
-    """Each output's two source positions and 11-bit weights; the positions in use; the taps among those."""
+def _bilinear(side: int, size: int, device: torch.device) -> tuple[np.ndarray, Tensor, Tensor]:
+    """The source positions in use, and each output's two taps among those with their 11-bit weights."""
     positions = ((np.arange(size) + 0.5) * (side / size) - 0.5).astype(np.float32)
     before = np.floor(positions)
     weights = np.rint(np.stack([1 - (positions - before), positions - before]) * 2048).astype(np.int32)
-    taps = np.concatenate([before, before + 1]).astype(np.int64).clip(0, side - 1)
-    lines, places = np.unique(taps, return_inverse=True)
-    return taps, weights, lines, places.reshape(2, size)
+    sources = np.concatenate([before, before + 1]).astype(np.int64).clip(0, side - 1)
+    lines, taps = np.unique(sources, return_inverse=True)
+    return lines, _sent(taps.reshape(2, size), device), _sent(weights, device)
 
 
-def _gather(image: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    """Pixels at all pairs of rows and columns, the nearest edge standing in for those outside."""
-    columns = columns.clip(0, image.shape[1] - 1)
-    first = columns.min()
-    lines = image[rows.clip(0, len(image) - 1), first : columns.max() + 1].reshape(len(rows), -1)
-    values = ((columns - first) * 3)[:, None] + np.arange(3)
-    return lines.take(values.ravel(), axis=1, mode="wrap").reshape(len(rows), len(columns), 3)
+def _between(positions: np.ndarray, first: int, length: int) -> slice:
+    """Those of some rising positions that lie in a span."""
+    return slice(*positions.searchsorted([first, first + length]).tolist())
 
 
-def _painted(
-    values: np.ndarray,
-    rows: np.ndarray,
-    columns: np.ndarray,
-    shape: tuple[int, ...] | list[int],
-    fill: Colour | int,
-) -> np.ndarray:
-    values[~_within(rows, shape[0])] = fill
-    values[:, ~_within(columns, shape[1])] = fill
-    return values
+def _picked(values: Tensor, rows: np.ndarray, columns: np.ndarray) -> Tensor:
+    """(3, h, w) values at all pairs of rows and columns."""
+    lines = values.index_select(1, _sent(rows, values.device))
+    return lines.gather(2, _sent(columns, values.device).expand(3, len(rows), -1))
 
 
-def _within(positions: np.ndarray, length: int) -> np.ndarray:
-    return (positions >= 0) & (positions < length)
-
-
-def _channel_sums(image: np.ndarray, dtype: type) -> np.ndarray:
-    return image.reshape(len(image), -1).sum(0, dtype).reshape(-1, 3).sum(0, np.float64)
+def _sent(values: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(values).to(device, non_blocking=True)
