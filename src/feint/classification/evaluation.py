@@ -66,17 +66,17 @@ class ImageEvaluation(ShardEvaluation):
         self.batches = [
             (rows, self._batch(rows, torch.stack([images[row] for row in rows]))) for rows in by_size.values()
         ]
-        for _, batch in self.batches if shard.stored else ():
-            batch.keep_verdicts()
 
     def _batch(self, rows: list[int], images: Tensor) -> ImageBatch:
         device = self.shard.device
         images = (on_grid(images) if self.shard.quantize else images).to(device)
         dice, names = self.dice.take(torch.tensor(rows)), [self.ids[row] for row in rows]
         try:
-            return ImageBatch(
-                self.shard.engine, images, self.labels[rows].to(device), dice, self.shard.seed, names=names
-            )
+            labels = self.labels[rows].to(device)
+            batch = ImageBatch(self.shard.engine, images, labels, dice, self.shard.seed, False, names, True)
+            if not (batch.engine.remembers_search and self.data.labelled):
+                batch.run_clean()
+            return batch
         except RuntimeError as error:
             if images.shape[1:] == self.data.shape:
                 raise
@@ -84,16 +84,29 @@ class ImageEvaluation(ShardEvaluation):
                 f"the model fails on {self.ids[rows[0]]}, whose size differs ({error}); give --size"
             ) from error
 
+    def _run_clean(self) -> None:
+        with self.shard.aside():
+            for _, batch in self.batches:
+                batch.run_clean()
+
     def attack(self, attack: ClassifierAttack | Transform, threat: Threat, *, keep_inputs: bool) -> Outcome:
+        # Where the search's first step is the clean pass, that need not be made beforehand.
+        early = isinstance(attack, ClassifierAttack) and attack.built_in and attack.stop_early
+        if not (
+            early and getattr(attack, "starts_at_clean", False) and threat.eps and threat.norm in attack.norms
+        ):
+            self._run_clean()
         groups = [
             _SizeGroup(rows, batch, batch.attack(attack, threat.fitted(batch.clean)))
             for rows, batch in self.batches
         ]
+        self._run_clean()
         outcome = self._outcome(groups, attacked=attack.name != "none")
         outcome.inputs = _Crafted(groups, (id(attack), type(threat)), threat)
         return outcome
 
     def prove(self, certifier: ClassifierCertifier, threat: Threat, broken: Container[str]) -> Outcome:
+        self._run_clean()
         records, notes = {}, []
         for rows, batch in self.batches:
             right = _share(batch.answers, batch.labels) > 0.5
@@ -123,6 +136,8 @@ class ImageEvaluation(ShardEvaluation):
             )
             if (batch := next(same, None)) is None:
                 batch, foreign = self._batch(group.rows, group.batch.clean), foreign + group.rows
+            with self.shard.aside():
+                batch.run_clean()
             groups.append(
                 _SizeGroup(group.rows, batch, batch.receive(group.attacked.images, outcome.inputs.threat))
             )

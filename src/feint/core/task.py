@@ -100,6 +100,8 @@ class Data(ABC):
 
     is_video: bool = False
     """Whether its examples are sequences, or follow each other as the frames of one."""
+    holds_file: bool = False
+    """Whether it keeps a file open between reads, whose position forked processes would share."""
 
     @abstractmethod
     def digest(self, positions: Sequence[int]) -> str:
@@ -108,6 +110,14 @@ class Data(ABC):
     def digests(self, positions: Sequence[int]) -> list[str]:
         """A fingerprint of each example, by which training's examples are recognised later."""
         return [self.digest([position]) for position in positions]
+
+    def fingerprints(self, positions: Sequence[int]) -> tuple[str, list[str]]:
+        """`digest` and `digests`, from one reading where that can be done."""
+        each = self.digests(positions)
+        return each[0] if len(each) == 1 else self.digest(positions), each
+
+    def prefetch(self, positions: Sequence[int]) -> None:  # noqa: B027
+        """Start to decode examples that are about to be read, while a GPU works on those before them."""
 
     def contents(self, positions: Sequence[int]) -> list[list[str]]:
         """For each example, a fingerprint of every image or frame in it, whatever its ground truth.

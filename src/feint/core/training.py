@@ -94,6 +94,8 @@ class TrainingBatch:
     """The attack's budget, scaled down while it ramps up."""
     clean: int
     """How many of the first examples stay unattacked: all of them when the attack is ``none``."""
+    done: float = 0
+    """The share of the run's updates that came before."""
 
 
 class TrainingTask(ABC):

@@ -57,7 +57,7 @@ class DenseData(Data):
             raise InputError("there are no images in the data")
         self.listing, self.model, self.order = listing, model, order
         self.ids, self.split, self.labelled = listing.ids, listing.split, listing.annotation is not None
-        self.is_video = listing.is_video
+        self.is_video = self.holds_file = listing.is_video
         self.notes = [*listing.notes, *[NO_TRUTH] * (not self.labelled)]
         if order and not self.labelled:
             raise InputError("--label-order does not apply: the data has no annotations")

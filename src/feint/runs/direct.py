@@ -107,6 +107,7 @@ def _images(
         Dice.of(shard.seed, range(count), device),
         shard.seed,
         clean_pass=labels is None or attack.finds_distance or attack.access in BLACK_BOX,
+        remember=True,
     )
     aims = None if targets is None else checked_labels(targets, count).to(device)
     result = batch.attack(attack, replace(threat, mask=_full_mask(mask, clean)), aims)

@@ -2,9 +2,8 @@
 
 import platform
 import sys
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from feint.report import write_report
 from feint.runs import format1
 from feint.runs.aggregate import aggregate
 from feint.runs.check import gist
+from feint.runs.dispatch import results_of
 from feint.runs.gate import gates_of
 from feint.runs.manifest import RunManifest, read_manifest
 from feint.runs.outputs import write_tables
@@ -29,7 +29,7 @@ from feint.runs.progress import progress_bar
 from feint.runs.resuming import add_fingerprints, check_same_study
 from feint.runs.saving import finish_videos
 from feint.runs.schedule import assign_examples, pending, proof_items
-from feint.runs.store import ShardResult, Store
+from feint.runs.store import Store
 from feint.runs.study import Study
 from feint.runs.worker import Worker, WorkItem, open_workers
 
@@ -174,11 +174,6 @@ def _work(
     specs = {job.spec.id: job.spec for job in jobs}
     inconclusive: set[str] = set()
 
-    def remaining() -> Iterator[WorkItem]:
-        for item in items:
-            if open_jobs := [job for job in item.jobs if job.spec.id not in inconclusive]:
-                yield replace(item, jobs=open_jobs)
-
     with progress_bar(show) as bar:
         total, done = sum(len(item.jobs) * len(item.positions) for item in items), 0
         line = bar.add_task(title, total=total)
@@ -186,7 +181,7 @@ def _work(
         def tick(examples: float) -> None:
             bar.update(line, completed=done + examples)
 
-        with closing(_parts(workers, remaining(), tick)) as parts:
+        with closing(results_of(workers, items, inconclusive, tick)) as parts:
             for part in parts:
                 store.add(part)
                 if part.inconclusive:
@@ -194,16 +189,3 @@ def _work(
                 done += len(part.examples)
                 bar.update(line, completed=done, description=printable(specs[part.job].description[:44]))
         bar.update(line, completed=total)
-
-
-def _parts(
-    workers: Sequence[Worker], items: Iterator[WorkItem], tick: Callable[[float], None]
-) -> Generator[ShardResult, None, None]:
-    if workers[0].study.workers or workers[0].study.ray:
-        from feint.runs.ray import run_on_ray
-
-        yield from run_on_ray(workers, items)
-    else:
-        for item in items:
-            count = len(item.positions)
-            yield from workers[item.jobs[0].spec.study].run(item, lambda share: tick(share * count))  # noqa: B023

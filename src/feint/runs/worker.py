@@ -54,6 +54,10 @@ class WorkItem:
         return self.jobs[0].spec.role == "proof"
 
 
+def _key(item: WorkItem) -> object:
+    return item.jobs[0].source.model, item.jobs[0].data, *item.positions
+
+
 class _Meter:
     """The time and passes of one engine, less what is set aside."""
 
@@ -89,6 +93,7 @@ class Worker(ExitStack):
         self._engines: dict[object, Engine] = {}
         self._ranks: dict[str, list[float]] = {}
         self._passes: dict[str, float] = {}
+        self._read_ahead: dict[object, tuple[str, list[str]]] = {}
 
     def model(self, label: str) -> nn.Module:
         if label not in self._models and label not in self.specs:
@@ -123,19 +128,32 @@ class Worker(ExitStack):
             self._defended[victim.key] = self.enter_context(frozen_eval(model, self.device))
         return self._defended[victim.key] if victim.defence else self.model(victim.model)
 
+    def _fingerprints(self, item: WorkItem) -> tuple[str, list[str]]:
+        """Taken before the pixels are read, so that a file which changes meanwhile is noticed later."""
+        data = self.data(item.jobs[0].source.model, item.jobs[0].data)
+        return data.fingerprints(item.positions) if self.out else ("", [])
+
+    def prefetch(self, item: WorkItem) -> None:
+        """Start to read an item that is about to be run."""
+        self._read_ahead[_key(item)] = self._fingerprints(item)
+        self.data(item.jobs[0].source.model, item.jobs[0].data).prefetch(item.positions)
+
+    def engine(self, victim: Victim, data: str) -> Engine:
+        if (victim.key, data) not in self._engines:
+            engine = Engine(self.defended(victim), self.study.precision, self.study.batch_size)
+            self._engines[victim.key, data] = engine
+        return self._engines[victim.key, data]
+
     def run(
         self, item: WorkItem, tick: Callable[[float], None] = lambda share: None
     ) -> Iterator[ShardResult]:
         """Each job's result, as soon as it is done. One clean pass serves all attacks on a victim."""
         data = self.data(item.jobs[0].source.model, item.jobs[0].data)
         ids, seed = [data.ids[position] for position in item.positions], self.study.seed
-        digest = data.digest(item.positions) if self.out else ""  # before the pixels are read
+        ahead = _key(item) in self._read_ahead
+        digest, each = self._read_ahead.pop(_key(item)) if ahead else self._fingerprints(item)
         # A list, so that it stays out of the CSV. Runs are paired by it.
-        marks = (
-            [{"fingerprint": [each]} for each in data.digests(item.positions)]
-            if self.out
-            else [{}] * len(ids)
-        )
+        marks = [{"fingerprint": [one]} for one in each] or [{}] * len(ids)
         opened: dict[object, tuple[ShardEvaluation, _Meter]] = {}
 
         def evaluation(victim: Victim) -> tuple[ShardEvaluation, _Meter]:
@@ -205,9 +223,7 @@ class Worker(ExitStack):
         self, victim: Victim, item: WorkItem, tick: Callable[[float], None]
     ) -> tuple[ShardEvaluation, _Meter]:
         model, name = self.defended(victim), item.jobs[0].data
-        if (victim.key, name) not in self._engines:
-            self._engines[victim.key, name] = Engine(model, self.study.precision, self.study.batch_size)
-        meter = _Meter(self._engines[victim.key, name])
+        meter = _Meter(self.engine(victim, name))
         shard = Shard(
             model,
             meter.engine,

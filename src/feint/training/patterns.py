@@ -23,6 +23,8 @@ from feint.core.training import Recipe, TrainingBatch, TrainingTask
 
 UPDATES, EPOCHS = 300, 5
 GREY = "grey_"
+COVERED, MOST_COPIES = 0.3, 8  # the copies of a patch that training starts with, and their share of the image
+ALONE_FROM = 0.6  # the share of the training by which one is left
 
 
 def pattern_attack(task: Task, recipe: Recipe) -> Trained | None:
@@ -87,26 +89,38 @@ class PatternTraining(TrainingTask):
     def refresh(self, batch: TrainingBatch) -> None:
         """The model's weights never change."""
 
-    def examples(self, batch: TrainingBatch) -> list[tuple[Problem, Reading]]:
+    def examples(self, batch: TrainingBatch) -> list[tuple[Tensor, Reading]]:
+        """The inputs, which are differentiable in the pattern, and the model's gradient at them."""
         self.pattern.values.data.clamp_(0, 1)
+        self.pattern.requires_grad_(True)
         examples = []
         for problem in self.task.problems(batch.shard, self.current, batch.threat):
-            inputs, engine = self.current.run(problem), problem.engine
+            with torch.enable_grad():
+                shown = self.current.run(problem)
+                for copy in range(1, self._copies(problem, batch.done)):
+                    shown = self.current.run(problem.but(clean=shown, dice=problem.dice.child(copy)))
+            inputs, engine = shown.detach(), problem.engine
             if engine.fault:
                 engine = (with_bpda(problem, None) or problem).engine
             try:
-                examples.append((problem, engine.probe(inputs, problem.shared_objective(inputs))))
+                examples.append((shown, engine.probe(inputs, problem.shared_objective(inputs))))
             except Inconclusive as error:
                 raise InputError(f"nothing can be trained against this model: {error}") from error
         return examples
 
-    def loss(self, examples: list[tuple[Problem, Reading]]) -> Tensor:
-        """The engine has given the gradient at the inputs, so only the pattern's own steps run again."""
+    def _copies(self, problem: Problem, done: float) -> int:
+        """A lone patch moves the output too little at first for one wrong answer to prevail; several do."""
+        if not isinstance(self.current, TrainedPatch) or problem.objects is not None:
+            return 1
+        most = min(COVERED / max(problem.threat.eps, 1e-9), MOST_COPIES)
+        return round(1 + max(most - 1, 0) * max(1 - done / ALONE_FROM, 0))
+
+    def loss(self, examples: list[tuple[Tensor, Reading]]) -> Tensor:
         steering = self.pattern.values.sum() * 0
-        for problem, reading in examples:
+        for shown, reading in examples:
             gradient = reading.gradient.nan_to_num(0, 0, 0)
             # Each example pulls as hard as any other; otherwise a few would take all the gain.
-            steering = steering + (self.current.run(problem) * scaled_by(gradient, l2_norm(gradient))).sum()
+            steering = steering + (shown * scaled_by(gradient, l2_norm(gradient))).sum()
         value = torch.cat([reading.loss for _, reading in examples]).nan_to_num(0, 0, 0).mean()
         return steering.detach() - steering - value
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -57,7 +58,7 @@ class Trainer:
             precision = candidates(distributed.device)[0]
         # The engine is tuned on the starting weights even when resuming, so that it decides as it did then.
         self.engine = Engine(training_task.model, precision)
-        own = schedule.batches(0)[0][distributed.rank :: distributed.size].tolist()
+        own = self._own(schedule.batches(0)[0])
         first, config = self._shard(own, _WARM_UP_SEED), schedule.mix[0]
         with seeded(recipe.seed, _WARM_UP_SEED):
             training_task.warm_up(TrainingBatch(first, config.attack, config.threat, clean=0))
@@ -76,7 +77,10 @@ class Trainer:
         """Finish, validate and save the current epoch. `tick` is called with each update's loss."""
         progress, schedule = self.progress, self.schedule
         began = time.perf_counter() - progress.seconds
-        for positions in schedule.batches(len(progress.epochs))[progress.updates % schedule.per_epoch :]:
+        batches = schedule.batches(len(progress.epochs))[progress.updates % schedule.per_epoch :]
+        for positions, following in zip_longest(batches, batches[1:]):
+            if following is not None and self.distributed.device.type != "cpu":
+                self.training_task.data.prefetch(self._own(following))
             loss = self._update(positions)
             progress.updates += 1
             progress.loss_sum += loss
@@ -96,15 +100,20 @@ class Trainer:
         if progress.updates < schedule.updates and (due or progress.overfitted == len(progress.epochs)):
             self._save_state()
 
+    def _own(self, positions: np.ndarray) -> list[int]:
+        return positions[self.distributed.rank :: self.distributed.size].tolist()
+
     def _update(self, positions: np.ndarray) -> float:
         update, distributed, schedule = self.progress.updates, self.distributed, self.schedule
         config = schedule.attack_at(update)
         attack = config.attack
         if self.progress.overfitted:
             attack = self.training_task.multi_step_attack(attack) or attack
-        own = positions[distributed.rank :: distributed.size].tolist()
+        own = self._own(positions)
         clean = len(range(distributed.rank, schedule.clean_count(update, len(positions)), distributed.size))
-        batch = TrainingBatch(self._shard(own, update), attack, config.threat, clean)
+        batch = TrainingBatch(
+            self._shard(own, update), attack, config.threat, clean, update / schedule.updates
+        )
         try:
             with seeded(schedule.recipe.seed, update, distributed.rank):
                 if clean < len(own):

@@ -86,6 +86,10 @@ class Auto(Queried, ClassifierAttack):
     transfer: bool = False
     """Make examples that are meant for other models. A transfer study sets it."""
 
+    @property
+    def starts_at_clean(self) -> bool:  # type: ignore[override]
+        return not (self.transfer or self.queries)
+
     def for_other_models(self) -> Self:
         return self.for_transfer().model_copy(
             update={"transfer": self.transfer or not ({"transfer", "queries"} & self.model_fields_set)}

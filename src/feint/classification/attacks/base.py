@@ -25,6 +25,8 @@ class ClassificationProblem(Problem):
 
     labels: Tensor
     targets: Tensor | None = None
+    logarithms: bool = False
+    """Whether the scores are the logarithms of the probabilities that the model returns."""
 
     @cached_property
     def scores(self) -> Tensor:
@@ -66,6 +68,8 @@ class ClassifierAttack(Attack):
     """Whether `run` ignores the budget and returns each example's smallest breaking change."""
     ends_on_boundary: ClassVar[bool] = False
     """Whether its successes lie so near the decision boundary that a random model's draws undo them."""
+    starts_at_clean: ClassVar[bool] = False
+    """Whether its first gradient is taken at the clean images, in Linf and L2."""
 
     target: NonNegativeInt | Literal["random", "least-likely"] | None = None
     """The class to reach; by default any wrong one."""

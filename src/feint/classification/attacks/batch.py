@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
-import xxhash
 from torch import Tensor
 
 from feint.classification.attacks.base import ClassificationProblem, ClassifierAttack
@@ -26,8 +25,6 @@ from feint.core.engine.precision import Network
 from feint.core.errors import InputError
 from feint.core.randomness import Dice
 from feint.core.threats import Threat
-
-KEPT_VERDICTS = 4  # for each image
 
 
 @dataclass
@@ -68,10 +65,6 @@ def sample_of(images: Tensor, first: Tensor) -> Sample:
     )
 
 
-def _keys(images: Tensor) -> list[int]:
-    return [xxhash.xxh3_64_intdigest(image) for image in images.detach().contiguous().numpy()]
-
-
 def _judged(problem: ClassificationProblem, found: SearchResult, *, reuse: bool = False) -> Verdict:
     verdict = judge(problem, found, reuse=reuse)
     verdict.answers = voted(problem.engine, verdict.inputs, problem.dice, verdict.answers)
@@ -81,7 +74,8 @@ def _judged(problem: ClassificationProblem, found: SearchResult, *, reuse: bool 
 class ImageBatch:
     """Clean images of one size, and the model's answers to them.
 
-    Without `clean_pass` the answers are taken to be the labels, for callers who want only attacked images.
+    Without `clean_pass` the answers are taken to be the labels, until `run_clean`. With `remember`, no image
+    passes through the unmodified model twice, and so its weights must stay as they are.
     """
 
     def __init__(
@@ -93,6 +87,7 @@ class ImageBatch:
         seed: int,
         clean_pass: bool = True,
         names: Sequence[object] | None = None,
+        remember: bool = False,
     ) -> None:
         self.clean, self.dice, self.seed = clean, dice, seed
         names = names or range(len(clean))
@@ -105,55 +100,47 @@ class ImageBatch:
         sample = sample_of(clean, first)
         self.engine, self.gives_probabilities = engine.calling(sample.call), are_probabilities(first)
         engine.admit(sample)
-        self._call = sample.call
-        self._scores: dict[int, Tensor] = {}
-        self.classes, self.known = first.shape[1], {}
-        self.answers = labels[:, None]
+        self.classes, self.names, self._first = first.shape[1], names, first
+        self.labels, self.answers = labels, labels[:, None]
+        self.known: dict[str, Tensor] = {}
+        if remember:
+            self.engine = self.engine.remembering()
         if clean_pass or engine.random:
-            first = logarithm(first) if self.gives_probabilities else first
-            if engine.random:
-                passes = self.engine.passes(clean, dice.seeds.tolist())
-            else:
-                passes = [torch.cat([first, self.engine.exact(clean[1:])]) if len(clean) > 1 else first]
-            self.known["scores"] = torch.stack(passes).mean(dim=0)
-            self.answers = torch.stack([predictions(scores) for scores in passes], dim=1)
-            self.answers = voted(self.engine, clean, dice, self.answers)
-            require_answers(self.answers, names)
-        self.labels = torch.where(labels == UNLABELLED, self.answers.mode().values, labels)
+            self.run_clean()
         self._nearest: dict[object, tuple[SearchResult, AttackLog]] = {}
 
-    def keep_verdicts(self) -> None:
-        """Keep the latest exact scores, which spares `margins` a pass where passes are costly."""
-        if self.engine.plan == "fp32" or self.engine.random or not self.clean.is_cpu:
+    def run_clean(self) -> None:
+        """Make the clean pass, unless it has been made."""
+        if self.known:
             return
-        model, call = self.engine.model, self._call
-
-        def keeping(network: Network, images: Tensor) -> Tensor:
-            keys = _keys(images) if network is model and not torch.is_grad_enabled() else []
-            self._scores.update(zip(keys, (scores := call(network, images)).detach().clone(), strict=False))
-            for key in list(self._scores)[: -KEPT_VERDICTS * len(self.clean)]:
-                del self._scores[key]
-            return scores
-
-        self.engine = self.engine.calling(keeping)
+        clean, first = self.clean, logarithm(self._first) if self.gives_probabilities else self._first
+        if self.engine.random:
+            passes = self.engine.passes(clean, self.dice.seeds.tolist())
+        else:
+            passes = [torch.cat([first, self.engine.exact(clean[1:])]) if len(clean) > 1 else first]
+        self.known["scores"] = torch.stack(passes).mean(dim=0)
+        answers = torch.stack([predictions(scores) for scores in passes], dim=1)
+        self.answers = voted(self.engine, clean, self.dice, answers)
+        require_answers(self.answers, self.names)
+        self.labels = torch.where(self.labels == UNLABELLED, self.answers.mode().values, self.labels)
 
     def margins(self, images: Tensor | None = None) -> Tensor:
         """The right class's score less the best other's, on the clean images or on others."""
         scores = self.known["scores"]
-        if images is not None:
-            scores, unseen = scores.clone(), (images != self.clean).flatten(1).any(dim=1)
-            for row, key in enumerate(_keys(images) if self._scores else ()):
-                if key in self._scores:
-                    scores[row], unseen[row] = self._scores[key], False
-            if unseen.any():
-                scores[unseen] = torch.stack(
-                    self.engine.passes(images[unseen], self.dice.seeds.tolist())
-                ).mean(dim=0)
+        if images is not None and (changed := (images != self.clean).flatten(1).any(dim=1)).any():
+            passes = self.engine.passes(images[changed], self.dice.seeds.tolist())
+            scores = scores.index_put((changed,), torch.stack(passes).mean(dim=0))
         return -Misclassify(self.labels).loss(scores, self.clean)
 
     def problem(self, threat: Threat) -> ClassificationProblem:
         problem = ClassificationProblem(
-            self.engine, self.clean, threat, self.dice, self.labels, seed=self.seed
+            self.engine,
+            self.clean,
+            threat,
+            self.dice,
+            self.labels,
+            seed=self.seed,
+            logarithms=self.gives_probabilities,
         )
         if self.gives_probabilities:
             problem.log.notes.append(sound("The model returns probabilities; attacks used their logarithms."))

@@ -30,7 +30,7 @@ def unmasked(problem: ClassificationProblem, *, doubted: bool = False) -> Classi
             return named
         problem = named  # something else hides the gradient as well
     symptom = problem.engine.fault
-    if ((problem.scores - LOG_FLOOR).abs() < 1e-4).any() and problem.scores.max() <= 0:
+    if problem.logarithms and ((problem.scores - LOG_FLOOR).abs() < 1e-4).any():
         symptom = symptom or "its probabilities saturate"
     if (symptom or doubted) and (repaired := with_bpda(problem, symptom)):
         repaired.scores = repaired.engine.fast(problem.clean)

@@ -123,7 +123,7 @@ class MinNorm(ClassifierAttack):
 
 def _in_float32(problem: ClassificationProblem) -> ClassificationProblem:
     """Rounding would blur distances that are often a fraction of a grey level."""
-    return problem.but(engine=problem.engine.in_float32())
+    return problem.but(engine=problem.engine.unrounded())
 
 
 def _descend(

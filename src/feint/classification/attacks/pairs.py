@@ -179,7 +179,7 @@ class Pairs:
     def _descend(
         self, kind: Kind, batch: ClassificationProblem, rivals: Tensor | None, start: Tensor | None
     ) -> SearchResult:
-        engine = batch.engine.in_float32() if kind.float32 else batch.engine
+        engine = batch.engine.unrounded() if kind.float32 else batch.engine
         first, last = (share * batch.threat.eps for share in kind.sizes)
         rule = suited(Momentum(cosine(first, last), 0.6 if kind.start == "corner" else 0.5), batch.threat)
         if batch.threat.norm == "l1" and kind.start == "blocks":

@@ -22,7 +22,7 @@ def _random_search(pairs: Pairs, rows: Tensor, queries: int) -> tuple[Tensor, Te
     """The rows that withstand it, and the share of the gradients' progress that it made on them."""
     problem, first = pairs.problem.take(rows), pairs.first[rows].amax(dim=1)
     result = Square(queries=queries).run(problem)
-    reached = problem.engine.in_float32().probe(result.inputs, problem.objective(), differentiate=False).loss
+    reached = problem.engine.unrounded().probe(result.inputs, problem.objective(), differentiate=False).loss
     share = (reached - first).clamp_min(1e-20) / (pairs.found.loss[rows] - first).clamp_min(1e-20)
     pairs.found.put(rows[result.fooled], result.take(result.fooled))
     return rows[~result.fooled], share[~result.fooled]

@@ -41,12 +41,12 @@ class _Iterative(standard.Iterative, _Gradient):
 
 @ATTACKS.add
 class Fgsm(standard.Fgsm, _Gradient):
-    pass
+    starts_at_clean = True
 
 
 @ATTACKS.add
 class Ifgsm(standard.Ifgsm, _Iterative):
-    pass
+    starts_at_clean = True
 
 
 @ATTACKS.add
@@ -56,7 +56,7 @@ class Pgd(standard.Pgd, _Iterative):
 
 @ATTACKS.add
 class Mim(standard.Mim, _Iterative):
-    pass
+    starts_at_clean = True
 
 
 @ATTACKS.add

@@ -48,6 +48,7 @@ class Examples(Data):
         self.labelled, self.split = images.labelled, images.split
         self.notes = [*[NO_LABELS] * (not self.labelled), *images.notes]
         self.to_output: Order = int
+        self._ahead: dict[tuple[int, ...], Iterator[tuple[Tensor, int]]] = {}
         if self.labelled:
             self._settle_order(training)
         elif order:
@@ -167,33 +168,45 @@ class Examples(Data):
         self._attacked_pixels(position, size_of(image))
         return self.model.pixels(image, self.channels), label
 
+    def _decoding(self, positions: Sequence[int]) -> Iterator[tuple[Tensor, int]]:
+        """Starts at once. Decoding releases the GIL, and each photo shrinks before the next is read."""
+        pool = ThreadPoolExecutor(torch.get_num_threads())
+        prepared = pool.map(self._prepared, positions)  # dropping it cancels those that have not begun
+        pool.shutdown(wait=False)
+        return prepared
+
+    def prefetch(self, positions: Sequence[int]) -> None:
+        if isinstance(self.images, Photos) and len(positions) * self.largest <= MAX_LOADED_VALUES:
+            self._ahead = dict(
+                [*list(self._ahead.items())[-1:], (tuple(positions), self._decoding(positions))]
+            )
+
     def load(self, positions: Sequence[int]) -> tuple[list[Tensor], Tensor]:
         """Images, which may differ in size, and their labels; `UNLABELLED` where there is none."""
         items, values = [], 0
-        pool = ThreadPoolExecutor(torch.get_num_threads())
-        try:
-            if isinstance(
-                self.images, Photos
-            ):  # decoding releases the GIL; each photo shrinks before the next
-                prepared = pool.map(self._prepared, positions)
-            else:
-                prepared = map(self._prepared, positions, self.images.each(positions))
-            for item in prepared:
-                items.append(item)
-                if (values := values + item[0].numel()) > MAX_LOADED_VALUES:
-                    raise InputError(
-                        f"the images from {self.ids[positions[0]]} on are over the limit of "
-                        f"{MAX_LOADED_VALUES:,} values in memory at once; give --size"
-                    )
-        finally:
-            pool.shutdown(cancel_futures=True)
+        if isinstance(self.images, Photos):
+            prepared = self._ahead.pop(tuple(positions), None) or self._decoding(positions)
+        else:
+            prepared = map(self._prepared, positions, self.images.each(positions))
+        for item in prepared:
+            items.append(item)
+            if (values := values + item[0].numel()) > MAX_LOADED_VALUES:
+                del prepared
+                raise InputError(
+                    f"the images from {self.ids[positions[0]]} on are over the limit of "
+                    f"{MAX_LOADED_VALUES:,} values in memory at once; give --size"
+                )
         labels = [label if label == UNLABELLED else self.to_output(label) for _, label in items]
         if self.labelled:
             self._check_labels(labels)
         return [image for image, _ in items], torch.tensor(labels)
 
     def digest(self, positions: Sequence[int]) -> str:
-        return xxhash.xxh3_64_hexdigest("".join([*self.digests(positions), self.order or ""]).encode())
+        return self.fingerprints(positions)[0]
+
+    def fingerprints(self, positions: Sequence[int]) -> tuple[str, list[str]]:
+        each = self.digests(positions)
+        return xxhash.xxh3_64_hexdigest("".join([*each, self.order or ""]).encode()), each
 
     def digests(self, positions: Sequence[int]) -> list[str]:
         return self.images.digests(positions)

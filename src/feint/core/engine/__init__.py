@@ -1,11 +1,11 @@
 """Running a model: quickly for the search, exactly for the verdict, and counting the cost."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,10 @@ from feint.core.attacks.objective import NO_ANSWER, UNVERIFIED, Objective
 from feint.core.engine.admission import Call, Diagnosis, Sample, diagnose
 from feint.core.engine.cuda_graphs import Replays, padded
 from feint.core.engine.devices import out_of_memory
+from feint.core.engine.memory import KnownOutputs
 from feint.core.engine.precision import Network, as_float32, build, full_float32, sound_gradients
-from feint.core.engine.tuning import choose_batch_size, choose_plan
+from feint.core.engine.processes import Tick, process_count, side_by_side
+from feint.core.engine.tuning import batch_bytes, choose_batch_size, choose_plan
 from feint.core.errors import Inconclusive
 from feint.core.randomness import seeded
 
@@ -27,6 +29,8 @@ Surrogate = Callable[[Network], Network]
 RANDOM_DRAWS = 10  # passes averaged into each gradient of a random model (EOT)
 FRESH_PASSES = 20  # passes averaged into each verdict on a random model
 UNTUNED_BATCH = 16
+WORTH_REMEMBERING = 2e7  # multiplications in a pass
+WORTH_A_FORK = 1e10  # multiplications in a search's forward passes
 
 
 @runtime_checkable
@@ -53,6 +57,10 @@ class Reading(NamedTuple):
     """Empty when none was asked for."""
 
 
+def _ignore(passes: float) -> None:
+    pass
+
+
 @dataclass
 class Passes:
     """Work done, in image-passes."""
@@ -63,8 +71,12 @@ class Passes:
     """Those that `Engine.probe` has verified."""
     fallbacks: int = 0
     """The batches on which the rewritten copy failed."""
-    watch: Callable[[], None] = lambda: None
-    """Called after each batch."""
+    watch: Callable[[float], None] = _ignore
+    """Hears `forward` after each batch."""
+
+    def add(self, other: Self) -> None:
+        for name in ("forward", "backward", "successes", "fallbacks"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
 
 
 @dataclass
@@ -72,13 +84,20 @@ class _Shared:
     """What an engine and all its views have in common."""
 
     batch_size: int | None
-    network: Network
+    networks: dict[str | None, Network]
+    """By their plans; under None, the one that was chosen."""
+    tuned: bool = False
+    """Whether the batch size was left to the engine."""
     plan: str | None = None
     sample: Sample | None = None
     diagnosis: Diagnosis = field(default_factory=Diagnosis)
     cost: Passes = field(default_factory=Passes)
     derived: dict[object, Any] = field(default_factory=dict)
     replays: Replays | None = None
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.sample is not None and self.sample.inputs.is_cpu
 
 
 class Engine:
@@ -90,15 +109,17 @@ class Engine:
 
     def __init__(self, model: nn.Module, precision: str = "auto", batch_size: int | None = None) -> None:
         self.model, self.requested = model, precision
-        self._shared = _Shared(batch_size, model)
+        self._shared = _Shared(batch_size, {None: model, "fp32": model})
         self._call: Call = lambda network, inputs: network(inputs)
         self._search_call: Call | None = None
         self._surrogates: tuple[Surrogate, ...] = ()
-        self._plain = False
+        self._plan: str | None = None
+        self._known: KnownOutputs | None = None
+        self.draws = RANDOM_DRAWS
 
     def calling(self, call: Call, search: Call | None = None) -> Self:
         """A view that runs ``call(network, inputs)``; its fast path runs `search`, if that is given."""
-        return self._view(_call=call, _search_call=search)
+        return self._view(_call=call, _search_call=search, _known=None)
 
     def through(self, surrogate: Surrogate) -> Self:
         """A view whose search has a surrogate gradient; verdicts still come from the model."""
@@ -106,7 +127,27 @@ class Engine:
 
     def in_float32(self) -> Self:
         """A view whose fast path is the model itself."""
-        return self._view(_plain=True)
+        return self._view(_plan="fp32")
+
+    def unrounded(self) -> Self:
+        """A view whose fast path is the quickest one in float32."""
+        shared = self._shared
+        if not self.rounds or shared.sample is None:
+            return self
+        if "fp32-rewritten" not in shared.networks:
+            _, network = choose_plan(self.model, shared.sample, shared.diagnosis, "auto", rounding=False)
+            shared.networks["fp32-rewritten"] = network
+        return self._view(_plan="fp32-rewritten")
+
+    def drawing(self, draws: int) -> Self:
+        """A view that averages a random model over this many draws."""
+        return self._view(draws=draws)
+
+    def remembering(self) -> Self:
+        """A view that runs the unmodified model once on each input, if a pass costs more than a look-up."""
+        shared = self._shared
+        costly = shared.diagnosis.multiplications >= WORTH_REMEMBERING
+        return self._view(_known=KnownOutputs()) if self._separable and costly and shared.on_cpu else self
 
     def _view(self, **changes: Any) -> Self:
         view = copy.copy(self)
@@ -119,14 +160,10 @@ class Engine:
             return
         found = shared.diagnosis = diagnose(self.model, sample, shared.batch_size)
         if shared.batch_size is None or (found.random and not found.mixes_batch):
-            shared.batch_size = choose_batch_size(found, sample.inputs.device)
-        shared.plan, shared.network = choose_plan(self.model, sample, found, self.requested)
+            shared.batch_size, shared.tuned = choose_batch_size(found, sample.inputs.device), True
+        shared.plan, shared.networks[None] = choose_plan(self.model, sample, found, self.requested)
         shared.sample = sample
-        if (
-            sample.inputs.is_cuda
-            and sample.batched
-            and not (found.fault or found.random or found.mixes_batch)
-        ):
+        if sample.inputs.is_cuda and sample.batched and not found.fault:
             shared.replays = Replays(sample.inputs.device, found.activation_bytes)
 
     def refresh(self) -> None:
@@ -136,7 +173,8 @@ class Engine:
             self._shared.replays.forget()
         if (sample := self._shared.sample) and self.plan:
             first = sample.inputs[:1]
-            self._shared.network = build(self.model, self.plan, lambda copy: sample.call(copy, first.clone()))
+            network = build(self.model, self.plan, lambda copy: sample.call(copy, first.clone()))
+            self._shared.networks = {None: network, "fp32": self.model}
 
     @property
     def cost(self) -> Passes:
@@ -155,7 +193,7 @@ class Engine:
     @property
     def rounds(self) -> bool:
         """Whether this view searches in less than float32."""
-        return self.plan == "bf16" and not self._plain
+        return self.plan == "bf16" and self._plan is None
 
     @property
     def random(self) -> bool:
@@ -169,7 +207,45 @@ class Engine:
     @property
     def network(self) -> Network:
         """The fast form of the model."""
-        return self.model if self._plain else self._shared.network
+        return self._shared.networks.get(self._plan, self.model)
+
+    @property
+    def remembers_search(self) -> bool:
+        """Whether a point that has been searched needs no further pass for its verdict."""
+        return self._known is not None and self._unmodified
+
+    def processes(self, jobs: int) -> int:
+        """How many forked processes should share these jobs. What is not all torch may not survive a fork."""
+        found = self._shared.diagnosis
+        return process_count(jobs, batch_bytes(found)) if self._shared.on_cpu and not found.fault else 1
+
+    def in_parts(
+        self, run: Callable[[Tensor], T], count: int, passes: float
+    ) -> Iterator[tuple[Tensor, T]] | None:
+        """`run` on some of `count` rows in each of several processes, if `passes` a row repay that."""
+        if not self._recordable or count * passes * self._shared.diagnosis.multiplications < WORTH_A_FORK:
+            return None
+        if (processes := self.processes(count)) == 1 or count / -(-count // processes) < 0.8 * processes:
+            return None
+        return self._in_parts(run, [torch.arange(first, count, processes) for first in range(processes)])
+
+    def _in_parts(self, run: Callable[[Tensor], T], parts: list[Tensor]) -> Iterator[tuple[Tensor, T]]:
+        cost = self.cost
+
+        def work(part: int, tick: Tick) -> tuple[T, Passes, KnownOutputs | None]:
+            own = self._shared.cost = Passes(watch=tick)
+            return run(parts[part]), replace(own, watch=_ignore), self._known
+
+        for part, done in side_by_side(
+            work, range(len(parts)), len(parts), lambda more: cost.watch(cost.forward + more)
+        ):
+            if done is None:
+                yield parts[part], run(parts[part])
+                continue
+            cost.add(done[1])
+            if self._known is not None:
+                self._known.update(done[2] or {})
+            yield parts[part], done[0]
 
     def search_pass(self, inputs: Tensor) -> Any:
         """One differentiable pass on the fast path, neither batched nor counted."""
@@ -184,24 +260,31 @@ class Engine:
 
     def _sole_pass(self, inputs: Tensor) -> Any:
         """`search_pass`, where no other comes before its backward pass. That allows a CUDA graph."""
-        replays, (surrogate, *others) = self._replays, self._surrogates or (None,)
-        if not replays or self._search_call or others:
+        if not (replays := self._shared.replays) or not self._recordable:
             return self.search_pass(inputs)
-        if surrogate is None:
-            return self._padded(replays.of(self._plain, self.search_pass), inputs)
-        if not (isinstance(surrogate, Recordable) and surrogate.recordable):
-            return self._padded(self.search_pass, inputs)
-        view = self._view(_surrogates=(surrogate.with_width(replays.width.fill_(surrogate.width)),))
-        return self._padded(replays.of((self._plain, type(surrogate)), view.search_pass), inputs)
+        tuned = [cast(Recordable, each) for each in self._surrogates]
+        view = self._view(
+            _surrogates=tuple(each.with_width(replays.width.fill_(each.width)) for each in tuned)
+        )
+        return self._padded(replays.of((self.network, *map(type, tuned)), view.search_pass), inputs)
 
     @property
-    def _replays(self) -> Replays | None:
-        """Only the call that was admitted is known to treat each example alone."""
-        sample = self._shared.sample
-        return self._shared.replays if sample and self._call is sample.call else None
+    def _separable(self) -> bool:
+        """Whether the model is known to treat each example alone, and always alike, under this call."""
+        sample, found = self._shared.sample, self._shared.diagnosis
+        admitted = sample is not None and sample.batched and self._call is sample.call
+        return admitted and not (found.fault or found.random or found.mixes_batch)
+
+    @property
+    def _recordable(self) -> bool:
+        """Whether a search's pass is also free of state, beyond one surrogate's width."""
+        plain = all(isinstance(each, Recordable) and each.recordable for each in self._surrogates)
+        return self._separable and plain and len(self._surrogates) <= 1 and not self._search_call
 
     def _padded(self, run: Network, inputs: Tensor) -> Any:
-        return padded(run, inputs, self._shared.batch_size or 1) if self._replays else run(inputs)
+        return (
+            padded(run, inputs, self._batch_size) if self._shared.replays and self._separable else run(inputs)
+        )
 
     def _copy(self, inputs: Tensor) -> Tensor:
         """A wrapper whose first step makes a copy anyway says so, which spares a pass over memory."""
@@ -214,7 +297,8 @@ class Engine:
             return as_float32(self._call(self.model, self._copy(batch)), copy=True)
 
         with full_float32():
-            return self._forward(partial(self._padded, run), inputs)
+            passes = partial(self._forward, partial(self._padded, run))
+            return passes(inputs) if self._known is None else self._known.completed(inputs, passes)
 
     def passes(self, inputs: Tensor, *labels: object) -> list[Any]:
         """The outputs that a verdict rests on: one or, for a random model, draws that no search has seen."""
@@ -245,7 +329,7 @@ class Engine:
             else:
                 total = self._probe_once(inputs[rows], goal, differentiate, verify)
             falling = differentiate and 2 * (self.cost.successes - successes) > len(total.fooled)
-            for count in range(2, RANDOM_DRAWS + 1 if self.random else 0):
+            for count in range(2, self.draws + 1 if self.random else 0):
                 draw = self._probe_once(inputs[rows], goal, differentiate, False)
                 total.loss.lerp_(draw.loss, 1 / count)
                 total.gradient.lerp_(draw.gradient, 1 / count)
@@ -263,9 +347,10 @@ class Engine:
         """Read the objective for a search that compares scores, whose differences rounding would drown."""
         if self.random:
             return self.probe(inputs, objective, differentiate=False)
-        if not (verify and self._replays):
+        view = self._view(_surrogates=(), _search_call=None)
+        quicker = self._shared.replays or not view._unmodified
+        if self._plan == "fp32" or view.rounds or not (verify and quicker and self._separable):
             return self.judge(inputs, objective)
-        view = self._view(_plain=True, _surrogates=(), _search_call=None)
         return view.probe(inputs, objective, differentiate=False, verify=True)
 
     def _or_simpler(self, run: Callable[[Self], T]) -> T:
@@ -296,9 +381,12 @@ class Engine:
         leaf = inputs.detach().requires_grad_(differentiate)
         exact = self._unmodified and inputs.is_cpu and not self.random  # a GPU's search keeps TF32
         with torch.set_grad_enabled(differentiate), full_float32() if exact else nullcontext():
-            reading = _read(objective, self._sole_pass(leaf), leaf, exact)
+            reading = _read(objective, output := self._sole_pass(leaf), leaf, exact)
             total = reading.loss.sum()
         self.cost.forward += len(inputs)
+        if exact and self._known is not None:
+            self._known.add(inputs, output)
+        del output
         finite = reading.loss.isfinite()
         reading = reading._replace(loss=reading.loss.detach().nan_to_num(-torch.inf))
         if not exact and len(rows := (~finite | (reading.fooled & verify)).nonzero()[:, 0]):
@@ -334,16 +422,24 @@ class Engine:
         self.cost.forward += len(inputs)
         return output
 
+    @property
+    def _batch_size(self) -> int:
+        shared = self._shared
+        size = shared.batch_size or UNTUNED_BATCH
+        if shared.tuned and shared.on_cpu:  # a forked process has fewer threads
+            return min(size, choose_batch_size(shared.diagnosis, torch.device("cpu")))
+        return size
+
     def _in_batches(self, run: Callable[[slice], T], count: int) -> T:
         """Join `run`'s results over batches, halving the batch size whenever memory runs out."""
         results: list[T] = []
         done = 0
         while done < count or not results:
-            size = min(self._shared.batch_size or UNTUNED_BATCH, count - done)
+            size = min(self._batch_size, count - done)
             try:
                 results.append(run(slice(done, done + size)))
                 done += size
-                self.cost.watch()
+                self.cost.watch(self.cost.forward)
             except (RuntimeError, MemoryError) as error:
                 if (size <= 1 and not self._shared.replays) or not out_of_memory(error):
                     raise

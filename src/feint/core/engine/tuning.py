@@ -19,23 +19,32 @@ MIN_INTENSITY = 8  # multiplications per byte of activations; below it, memory s
 MIN_WORK = 1e6  # multiplications per operator in a batch; below it, the rewrites' own overhead does
 
 
+def batch_bytes(found: Diagnosis) -> int:
+    """The activations of one thread's batch."""
+    # A pass has a fixed cost that a few images do not repay, even if more fall out of the cache.
+    return max(CPU_BATCH_BYTES, min(8 * found.activation_bytes, CPU_MEMORY), found.activation_bytes)
+
+
 def choose_batch_size(found: Diagnosis, device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         room = (torch.cuda.mem_get_info(device)[0] + cached) // 3
         return min(2 ** max(room // found.activation_bytes, 1).bit_length() // 2, 4096)
     threads = 1 if found.random else torch.get_num_threads()  # a model's draws depend on its batches
-    # A pass has a fixed cost that a few images do not repay, even if more fall out of the cache.
-    room = max(CPU_BATCH_BYTES * threads, min(8 * found.activation_bytes, CPU_MEMORY))
+    room = max(CPU_BATCH_BYTES * threads, batch_bytes(found))
     return min(max(room // found.activation_bytes, 1), 256)
 
 
-def choose_plan(model: nn.Module, sample: Sample, found: Diagnosis, precision: str) -> tuple[str, Network]:
+def choose_plan(
+    model: nn.Module, sample: Sample, found: Diagnosis, precision: str, rounding: bool = True
+) -> tuple[str, Network]:
     """The first plan that should be faster than the model itself and that agrees with it."""
     if found.fault or found.mixes_batch or precision == "fp32":
         return "fp32", model
     reference = None if found.random else found.reference
     for plan in _promising(sample, found) if precision == "auto" else [precision]:
+        if plan == "bf16" and not rounding:
+            continue
         try:
             network = build(model, plan, lambda copy: sample.call(copy, sample.inputs[:1].clone()))
             # Rounding can send an iterative model down another path on one input, so a second one is tried.

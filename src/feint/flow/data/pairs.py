@@ -169,7 +169,7 @@ class FilePairs(Pairs):
 class VideoPairs(Pairs):
     """Each frame with the next, named by the first one's number from 0. Reading in order decodes once."""
 
-    is_video = True
+    is_video = holds_file = True
 
     def __init__(self, path: Path, labels: Path | None) -> None:
         ids = [f"{number:06d}" for number in range(video.count_frames(path) - 1)]
