@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from unittest.mock import Mock
 
 import torch
@@ -43,14 +44,16 @@ def distances(case: zoo.Case, attacked: Tensor, norm: str) -> Tensor:
 
 
 def _row(name: str, case: zoo.Case, norm: str, eps: float, peer: tuple[float, Tensor]) -> dict[str, object]:
-    ours = timed(lambda: feint.attack(case.model, case.images, case.labels, norm=norm, eps=eps), 2)
-    left = (int((distances(case, each[1], norm) > eps * 1.0001).sum()) for each in (peer, ours))
+    attack = partial(feint.attack, case.model, case.images, case.labels, norm=norm, eps=eps)
+    ours, brief = timed(attack, 2), timed(partial(attack, effort=0.1), 2)
+    left = (int((distances(case, each[1], norm) > eps * 1.0001).sum()) for each in (peer, ours, brief))
     return {
         "network": name,
         "budget": f"{norm} {eps}",
-        **dict(zip(("peer leaves", "auto leaves"), left, strict=True)),
+        **dict(zip(("peer leaves", "auto leaves", "at effort 0.1"), left, strict=True)),
         "peer s": peer[0],
         "ratio": peer[0] / ours[0],
+        "ratio at effort 0.1": peer[0] / brief[0],
     }
 
 

@@ -13,6 +13,7 @@ from feint.classification.data.sources import UNLABELLED, checked_labels
 from feint.core.attacks.base import Attack
 from feint.core.attacks.verdict import too_many, unknown_summary
 from feint.core.engine import Engine
+from feint.core.engine.allocator import keeping_memory
 from feint.core.engine.devices import choose_device, device_of, frozen_eval
 from feint.core.errors import Inconclusive, InputError
 from feint.core.io.images import checked_pixels, on_grid, require_batch
@@ -28,6 +29,7 @@ from feint.runs.study import Study
 WORTH_A_COPY = 16  # gradients; fewer do not repay building and checking a fast copy
 
 
+@keeping_memory()
 def attacked(
     task: Task,
     model: nn.Module,

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from feint.core.engine.processes import Tick, process_count, side_by_side
 from feint.core.randomness import seeded
+from feint.runs.processes import Tick, process_count, side_by_side
 from feint.runs.store import ShardResult
 from feint.runs.worker import Worker, WorkItem
 
@@ -68,13 +68,19 @@ def _processes(workers: Sequence[Worker], items: Sequence[WorkItem]) -> int:
     for job in jobs.values():
         worker = workers[job.spec.study]
         data = worker.data(job.victim.model, job.data)
-        if count == 1 or data.holds_file or not _inert(worker.data_specs[job.data].path):
+        if (
+            count == 1
+            or worker.device.type != "cpu"
+            or data.holds_file
+            or not _inert(worker.data_specs[job.data].path)
+        ):
             return 1
         engine = worker.engine(job.victim, job.data)
         if engine.plan is None:
             with seeded("admission"):
                 engine.admit(worker.task.sample(engine.model, data, worker.device))
-        count = min(count, engine.processes(len(items)))
+        # What has no gradient is not all torch, and may not survive a fork.
+        count = 1 if engine.fault else min(count, process_count(len(items), engine.batch_bytes))
     return count
 
 

@@ -42,8 +42,8 @@ def following(engine: Engine, expected: float, tick: Callable[[float], None]) ->
     """Tell `tick` what share of an attack is done, judged by its passes. Past 80% the share slows down."""
     cost, start = engine.cost, engine.cost.forward
 
-    def watch(passes: float) -> None:
-        share = (passes - start) / max(expected, 1)
+    def watch() -> None:
+        share = (cost.forward - start) / max(expected, 1)
         tick(share if share < 0.8 else 1 - 0.16 / share)
 
     idle, cost.watch = cost.watch, watch

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from feint import tasks, training
+from feint.core.engine.allocator import keeping_memory
 from feint.core.errors import InputError
 from feint.core.io.files import safe_name
 from feint.core.io.folder import claim
@@ -161,6 +162,7 @@ def _trained(study: Study, out: Path, progress: bool) -> Study:
     return study.model_copy(update={"models": models})
 
 
+@keeping_memory()
 def _work(
     workers: Sequence[Worker],
     jobs: Sequence[Job],

@@ -12,6 +12,7 @@ import numpy as np
 from torch import nn
 
 from feint.core.engine import Engine
+from feint.core.engine.allocator import keeping_memory
 from feint.core.engine.devices import out_of_memory
 from feint.core.engine.precision import candidates
 from feint.core.errors import Inconclusive, InputError
@@ -73,6 +74,7 @@ class Trainer:
                 self.progress.start, self.progress.start_classes = self._validate(schedule.validation_attack)
         self.saved_at, self.saving_took = time.perf_counter(), 0.0
 
+    @keeping_memory()
     def run_epoch(self, tick: Callable[[float], None]) -> None:
         """Finish, validate and save the current epoch. `tick` is called with each update's loss."""
         progress, schedule = self.progress, self.schedule

@@ -54,6 +54,8 @@ _PATCH = Kind(80, "clean", widths=(0.3, 0.1))
 _PLACES, _BEST_PLACES = 6, 3
 _PLAIN_PATCHES = {False: 400, True: 2000}  # passes, by whether the image is small
 _SMALL_IMAGE = 64 * 64  # its passes are cheap, and a patch of a few pixels has many places that differ
+_SINGLE_DRAW_STEPS = (6, 12)
+_DRAWS, _CLEAR = 5, 5  # a mean margin of this many deviations, over this many draws, is a success
 _FULL_SEARCH = 5000
 _MASKED_SHARE = 0.15  # of the survivors: where random search wins on more, the model masks its gradient
 
@@ -73,6 +75,24 @@ def _from_outside(pairs: Pairs) -> None:
     free = some.but(threat=replace(some.threat.unbounded(some.clean), quantize=False))
     inputs = some.threat.project(some.clean, MinNorm(rivals=3).sparse_search(free).inputs)
     pairs.add(rows, inputs)
+
+
+def _single_draws(problem: ClassificationProblem) -> SearchResult:
+    """On a random model, let momentum do the averaging. A success must be clear of the draws' spread."""
+    engine, eps = problem.engine.drawing(1), problem.threat.eps
+    found = SearchResult.at(problem.clean)
+    found.zero_gradient.fill_(True)
+    for steps in _SINGLE_DRAW_STEPS:
+        if not len(rows := (~found.fooled).nonzero()[:, 0]):
+            break
+        some, rule = problem.take(rows), suited(Momentum(cosine(eps, eps / 3), 0.8), problem.threat)
+        options = {"start": found.inputs[rows], "stop_early": False, "judge_last": False}
+        result = some.but(engine=engine).search(some.objective("ce"), rule, steps=steps, **options)
+        draws = (engine.probe(result.inputs, some.objective(), differentiate=False) for _ in range(_DRAWS))
+        spread, result.loss = torch.std_mean(torch.stack([each.loss for each in draws]), dim=0)
+        result.fooled = result.loss > _CLEAR * spread
+        found.merge(rows, result, True)
+    return found
 
 
 @ATTACKS.add
@@ -106,7 +126,9 @@ class Auto(Queried, ClassifierAttack):
         if isinstance(problem.threat, Patch):
             return self._patches(usable, problem.threat)
         transfers = self.transfer and problem.threat.norm in self.norms and usable.log.access != "scores"
-        found = cascade(usable, [*[self._for_others] * transfers, self._first_pass, self._survivors])
+        quick = usable.engine.random and self.stop_early and usable.log.access != "scores"
+        first = [self._for_others] * transfers + [_single_draws] * quick
+        found = cascade(usable, [*first, self._first_pass, self._survivors])
         if users_layers(problem) and len(rows := (~found.fooled).nonzero()[:, 0]):
             # The user's surrogate may be worse than the one that would have been found without it.
             rest = problem.take(rows)

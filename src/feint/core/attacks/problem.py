@@ -12,7 +12,7 @@ from torch import Tensor
 
 from feint.core.attacks.objective import Objective, answered
 from feint.core.attacks.search import SearchResult, search
-from feint.core.batches import PerExample, Rows
+from feint.core.batches import PerExample
 from feint.core.engine import Engine
 from feint.core.randomness import Dice
 from feint.core.steps import StepRule
@@ -94,34 +94,7 @@ class Problem(PerExample, ABC):
 
     def search(self, objective: Objective, rule: StepRule, **options: Any) -> SearchResult:
         """The gradient loop on this batch."""
-        start, steps = options.pop("start", None), options["steps"]
-
-        def run(some: Self, rows: Rows) -> SearchResult:
-            own = objective.take(rows), rule.take(rows)
-            first = None if start is None else start[rows]
-            return search(some.engine, some.clean, some.threat, *own, start=first, **options)
-
-        # What a user's class keeps would be lost with a forked process.
-        if all(type(each).__module__.startswith("feint.") for each in (objective, rule)):
-            passes = 2 * (steps**0.5 if options.get("stop_early", True) else steps)
-            if found := self.in_parts(run, passes):
-                return found
-        return search(self.engine, self.clean, self.threat, objective, rule, start=start, **options)
-
-    def in_parts(self, run: Callable[[Self, Rows], SearchResult], passes: float) -> SearchResult | None:
-        """A search that treats each example alone, on all of a CPU's cores; None if that would not pay."""
-
-        def part(rows: Tensor) -> tuple[SearchResult, Counter[int]]:
-            some = self.take(rows).but(log=AttackLog())
-            return run(some, rows), some.log.queries
-
-        if (parts := self.engine.in_parts(part, len(self.clean), passes)) is None:
-            return None
-        found = SearchResult.at(self.clean)
-        for rows, (result, queries) in parts:
-            found.put(rows, result)
-            self.log.queries.update(queries)
-        return found
+        return search(self.engine, self.clean, self.threat, objective, rule, **options)
 
     def passes(self, inputs: Tensor) -> list[Any]:
         """The unmodified model's output, or one for each fresh draw of a random model."""

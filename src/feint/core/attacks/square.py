@@ -14,7 +14,7 @@ from torch import Tensor
 from feint.core.attacks.base import Attack
 from feint.core.attacks.problem import Problem
 from feint.core.attacks.search import SearchResult
-from feint.core.batches import Rows, l2_norm, scaled_by, spread
+from feint.core.batches import l2_norm, scaled_by, spread
 from feint.core.engine import Reading
 from feint.core.parts import Number
 from feint.core.threats import L2, Linf, Threat, highest
@@ -64,16 +64,6 @@ def random_search(
     """
     if len(sides) * len(problem.clean) >= WORTH_A_COPY:
         problem = problem.but(engine=problem.engine.unrounded())
-
-    def run(some: Problem, rows: Rows) -> SearchResult:
-        return _search(some, sides, None if start is None else start[rows], stop_early, opposing)
-
-    return problem.in_parts(run, len(sides) / 2) or run(problem, slice(None))
-
-
-def _search(
-    problem: Problem, sides: Sequence[float], start: Tensor | None, stop_early: bool, opposing: bool
-) -> SearchResult:
     first, propose = _PROPOSALS[type(problem.threat)]
     places = random.Random(problem.seed)  # shared by all examples, so a step is one slice of the batch
     draws = problem.dice.child("square").uniform(len(sides) + 1, *problem.clean.shape[1:-2], 1, 1)

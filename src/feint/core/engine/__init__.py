@@ -1,9 +1,9 @@
 """Running a model: quickly for the search, exactly for the verdict, and counting the cost."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol, Self, TypeVar, cast, runtime_checkable
 
@@ -17,7 +17,6 @@ from feint.core.engine.cuda_graphs import Replays, padded
 from feint.core.engine.devices import out_of_memory
 from feint.core.engine.memory import KnownOutputs
 from feint.core.engine.precision import Network, as_float32, build, full_float32, sound_gradients
-from feint.core.engine.processes import Tick, process_count, side_by_side
 from feint.core.engine.tuning import batch_bytes, choose_batch_size, choose_plan
 from feint.core.errors import Inconclusive
 from feint.core.randomness import seeded
@@ -30,7 +29,6 @@ RANDOM_DRAWS = 10  # passes averaged into each gradient of a random model (EOT)
 FRESH_PASSES = 20  # passes averaged into each verdict on a random model
 UNTUNED_BATCH = 16
 WORTH_REMEMBERING = 2e7  # multiplications in a pass
-WORTH_A_FORK = 1e10  # multiplications in a search's forward passes
 
 
 @runtime_checkable
@@ -57,10 +55,6 @@ class Reading(NamedTuple):
     """Empty when none was asked for."""
 
 
-def _ignore(passes: float) -> None:
-    pass
-
-
 @dataclass
 class Passes:
     """Work done, in image-passes."""
@@ -71,12 +65,8 @@ class Passes:
     """Those that `Engine.probe` has verified."""
     fallbacks: int = 0
     """The batches on which the rewritten copy failed."""
-    watch: Callable[[float], None] = _ignore
-    """Hears `forward` after each batch."""
-
-    def add(self, other: Self) -> None:
-        for name in ("forward", "backward", "successes", "fallbacks"):
-            setattr(self, name, getattr(self, name) + getattr(other, name))
+    watch: Callable[[], None] = lambda: None
+    """Called after each batch."""
 
 
 @dataclass
@@ -214,38 +204,10 @@ class Engine:
         """Whether a point that has been searched needs no further pass for its verdict."""
         return self._known is not None and self._unmodified
 
-    def processes(self, jobs: int) -> int:
-        """How many forked processes should share these jobs. What is not all torch may not survive a fork."""
-        found = self._shared.diagnosis
-        return process_count(jobs, batch_bytes(found)) if self._shared.on_cpu and not found.fault else 1
-
-    def in_parts(
-        self, run: Callable[[Tensor], T], count: int, passes: float
-    ) -> Iterator[tuple[Tensor, T]] | None:
-        """`run` on some of `count` rows in each of several processes, if `passes` a row repay that."""
-        if not self._recordable or count * passes * self._shared.diagnosis.multiplications < WORTH_A_FORK:
-            return None
-        if (processes := self.processes(count)) == 1 or count / -(-count // processes) < 0.8 * processes:
-            return None
-        return self._in_parts(run, [torch.arange(first, count, processes) for first in range(processes)])
-
-    def _in_parts(self, run: Callable[[Tensor], T], parts: list[Tensor]) -> Iterator[tuple[Tensor, T]]:
-        cost = self.cost
-
-        def work(part: int, tick: Tick) -> tuple[T, Passes, KnownOutputs | None]:
-            own = self._shared.cost = Passes(watch=tick)
-            return run(parts[part]), replace(own, watch=_ignore), self._known
-
-        for part, done in side_by_side(
-            work, range(len(parts)), len(parts), lambda more: cost.watch(cost.forward + more)
-        ):
-            if done is None:
-                yield parts[part], run(parts[part])
-                continue
-            cost.add(done[1])
-            if self._known is not None:
-                self._known.update(done[2] or {})
-            yield parts[part], done[0]
+    @property
+    def batch_bytes(self) -> int:
+        """The activations that one thread of a CPU holds."""
+        return batch_bytes(self._shared.diagnosis)
 
     def search_pass(self, inputs: Tensor) -> Any:
         """One differentiable pass on the fast path, neither batched nor counted."""
@@ -439,7 +401,7 @@ class Engine:
             try:
                 results.append(run(slice(done, done + size)))
                 done += size
-                self.cost.watch(self.cost.forward)
+                self.cost.watch()
             except (RuntimeError, MemoryError) as error:
                 if (size <= 1 and not self._shared.replays) or not out_of_memory(error):
                     raise

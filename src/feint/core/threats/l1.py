@@ -8,6 +8,7 @@ from feint.core.randomness import Dice
 from feint.core.threats.base import Threat
 
 TOLERANCE = 1e-5  # of the budget, which a projection may leave unspent
+RESOLUTION = 2**-23  # of float32: a threshold cannot be set more finely
 MOST_ITERATIONS = 40
 
 
@@ -16,18 +17,23 @@ def soft_threshold(magnitude: Tensor, room: Tensor, total: Tensor) -> Tensor:
 
     The sum is piecewise linear in t, so Newton's method, kept inside a bracket, ends in a few steps.
     """
-    shape, magnitude, room = magnitude.shape, magnitude.flatten(1), room.flatten(1)
+    shape, room = magnitude.shape, room.flatten(1)
+    magnitude = magnitude.flatten(1) * room.sign()  # a value without room would count against the slope
     level = low = torch.zeros_like(total)
     high = magnitude.amax(dim=1)
     for _ in range(MOST_ITERATIONS):
         above = (magnitude - level[:, None]).clamp_min_(0)
         kept = above.minimum(room)
         excess = kept.sum(dim=1) - total
-        if (done := (excess.abs() <= TOLERANCE * total) | ((level == 0) & (excess <= 0))).all():
+        slope = (kept.sign() - above.sub_(kept).sign_()).sum(dim=1)
+        slack = (TOLERANCE * total).addcmul_(slope, level, value=RESOLUTION)
+        if (done := (excess.abs() <= slack) | ((level == 0) & (excess <= 0))).all():
             break
-        low, high = torch.where(excess > 0, level, low), torch.where(excess > 0, high, level)
-        newton = level + excess / (kept.sign() - above.sub_(kept).sign_()).sum(dim=1)
-        level = level.where(done, newton.where((newton > low) & (newton < high), (low + high) / 2))
+        low, high = torch.where(over := excess > 0, level, low), torch.where(over, high, level)
+        newton = excess / slope  # across the whole bracket, its steps can go back and forth for ever
+        level = level.where(
+            done, torch.where(newton.abs() < 0.7 * (high - low), level + newton, (low + high) / 2)
+        )
     return kept.mul_(spread((total / (total + excess).clamp_min(1e-30)).clamp_max_(1), kept)).view(shape)
 
 
