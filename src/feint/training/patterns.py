@@ -95,15 +95,16 @@ class PatternTraining(TrainingTask):
         self.pattern.requires_grad_(True)
         examples = []
         for problem in self.task.problems(batch.shard, self.current, batch.threat):
+            copies = self._copies(problem, batch.done)
             with torch.enable_grad():
                 shown = self.current.run(problem)
-                for copy in range(1, self._copies(problem, batch.done)):
+                for copy in range(1, copies):
                     shown = self.current.run(problem.but(clean=shown, dice=problem.dice.child(copy)))
             inputs, engine = shown.detach(), problem.engine
             if engine.fault:
                 engine = (with_bpda(problem, None) or problem).engine
             try:
-                examples.append((shown, engine.probe(inputs, problem.shared_objective(inputs))))
+                examples.append((shown, engine.probe(inputs, problem.shared_objective(inputs, copies))))
             except Inconclusive as error:
                 raise InputError(f"nothing can be trained against this model: {error}") from error
         return examples

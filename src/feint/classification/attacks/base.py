@@ -41,8 +41,8 @@ class ClassificationProblem(Problem):
     def objectives(self) -> list[Objective]:
         return [self.objective("margin", rival) for rival in self.rivals(3).T]
 
-    def shared_objective(self, inputs: Tensor) -> Misclassify:
-        return replace(self.objective("ce"), cap=SHARED_MARGIN)
+    def shared_objective(self, inputs: Tensor, copies: int) -> Misclassify:
+        return replace(self.objective("ce"), cap=SHARED_MARGIN * copies)
 
     def rivals(self, count: int) -> Tensor:
         """The likeliest wrong classes, best first, (B, at most `count`). With a target, only that."""

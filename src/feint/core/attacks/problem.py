@@ -62,8 +62,8 @@ class Problem(PerExample, ABC):
         """The ways of doing harm whose gradients differ much, on one scale."""
         return [self.objective()]
 
-    def shared_objective(self, inputs: Tensor) -> Objective:
-        """The objective of a change that many examples share, which here gives `inputs`."""
+    def shared_objective(self, inputs: Tensor, copies: int) -> Objective:
+        """The objective of a change that many examples share. `inputs` hold that many `copies` of it."""
         return self.objective()
 
     def restored(self, output: Any, inset: Inset) -> Any:

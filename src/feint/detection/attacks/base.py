@@ -28,7 +28,7 @@ class DetectionProblem(Problem):
     def objective(self) -> DetectionObjective:
         return self.usual or TrainingLoss(self.truth, self.scored)
 
-    def shared_objective(self, inputs: Tensor) -> Demote:
+    def shared_objective(self, inputs: Tensor, copies: int) -> Demote:
         return Demote(self.truth, self.scored, "any", self.threshold)
 
     @property

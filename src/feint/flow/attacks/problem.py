@@ -51,7 +51,7 @@ class FlowProblem(Problem):
     def objective(self) -> EndPointError:
         return EndPointError(self.reference(), self.target)
 
-    def shared_objective(self, inputs: Tensor) -> EndPointError:
+    def shared_objective(self, inputs: Tensor, copies: int) -> EndPointError:
         return EndPointError(self.reference(), self.target & ~self.covered(inputs))
 
     def covered(self, inputs: Tensor) -> Tensor:

@@ -23,7 +23,7 @@ class SegmentationProblem(Problem):
     def objective(self, steering: PixelLoss = cross_entropy) -> Missegment:
         return Missegment(self.labels, steering)
 
-    def shared_objective(self, inputs: Tensor) -> Missegment:
+    def shared_objective(self, inputs: Tensor, copies: int) -> Missegment:
         return self.objective(masked)
 
     def restored(self, output: Tensor, inset: Inset) -> Tensor:

@@ -55,7 +55,7 @@ class FrameProblem(Problem):
         assert self.view.unattacked is not None
         return Escape(self.view, self.view.unattacked)
 
-    def shared_objective(self, inputs: Tensor) -> Inflate:
+    def shared_objective(self, inputs: Tensor, copies: int) -> Inflate:
         """One patch cannot know which way to lead the box, but it can make it grow in every frame."""
         assert self.view.unattacked is not None
         return Inflate(self.view, self.view.unattacked)
