@@ -23,6 +23,7 @@ import feint
 from benchmarks.timing import show, timed
 from benchmarks.tracking import OTB, WEIGHTS
 from feint.core.engine import Engine
+from feint.core.engine.allocator import keeping_memory
 from feint.core.specs import DataSpec
 from feint.core.task import Shard
 from feint.core.threats import Linf
@@ -51,6 +52,7 @@ def trials(tracker: CropTracker, frames: int, positions: list[int]) -> list[Sequ
     return made
 
 
+@keeping_memory()
 def ours(trial: SequenceEvaluation, attack: str, eps: float = EPS) -> float:
     """Returns the queries used."""
     (record,) = trial.attack(TASK.attacks.create(attack), Linf(eps), keep_inputs=False).records
@@ -93,7 +95,7 @@ def small() -> None:
         plain.rtaa(slow, made[1].clip, EPS)
         contests = {
             "rtaa": lambda t, net: plain.rtaa(net, t.clip, EPS),
-            "iou": lambda t, net: plain.iou_pooled(net, t.clip, EPS, 40, t.clean.entries),
+            "iou": lambda t, net: plain.iou_pooled(net, t.clip, EPS, 40, t.clean[0].entries),
             "iou:pooled=false": lambda t, net: plain.iou_walk(net, t.clip, 40),
         }
         for attack, loop in contests.items():

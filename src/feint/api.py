@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from feint import corruptions, tasks, training
 from feint.core.attacks.transform import Scene
+from feint.core.engine.allocator import keeping_memory
 from feint.core.engine.devices import in_eval_mode
 from feint.core.ensembles import ensemble
 from feint.core.errors import InputError
@@ -149,6 +150,7 @@ def _task_of(images: object, labels: object) -> str | None:
     return "segmentation" if getattr(labels, "ndim", 0) == 3 else None
 
 
+@keeping_memory()
 def corrupt(images: Tensor, name: Transformation, *, severity: int | None = None, seed: int = 0) -> Tensor:
     """(B, C, H, W) `images` under a corruption such as ``fog``; returns their like, on the 8-bit grid.
 

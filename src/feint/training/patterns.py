@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from feint.core.attacks.base import Attack
+from feint.core.attacks.objective import Decision
 from feint.core.attacks.problem import Problem
 from feint.core.attacks.surrogates import with_bpda
 from feint.core.attacks.trained import Pattern, Trained, TrainedPatch, Universal
@@ -111,7 +112,7 @@ class PatternTraining(TrainingTask):
 
     def _copies(self, problem: Problem, done: float) -> int:
         """A lone patch moves the output too little at first for one wrong answer to prevail; several do."""
-        if not isinstance(self.current, TrainedPatch) or problem.objects is not None:
+        if not isinstance(self.current, TrainedPatch) or not isinstance(problem.objective(), Decision):
             return 1
         most = min(COVERED / max(problem.threat.eps, 1e-9), MOST_COPIES)
         return round(1 + max(most - 1, 0) * max(1 - done / ALONE_FROM, 0))

@@ -250,7 +250,8 @@ def corners(box: Box) -> Tensor:
 
 
 def _resized(pixels: Tensor, size: int) -> Tensor:
-    return pixels if pixels.shape[-1] == size else F.interpolate(pixels, size, mode="bilinear")
+    pixels = pixels if pixels.shape[-1] == size else F.interpolate(pixels, size, mode="bilinear")
+    return pixels.contiguous(memory_format=torch.channels_last)
 
 
 def _added(clean: Tensor, changes: Tensor, mask: Tensor | None) -> Tensor:

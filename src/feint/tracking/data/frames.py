@@ -124,7 +124,8 @@ class Frame:
         left, right = (levels.gather(1, each.expand(len(levels), -1)) for each in taps)
         rows = (left.mul_(weights[0]).add_(right.mul_(weights[1])).round_().int() >> 4).view(3, -1, size)
         above, below = (rows.index_select(1, taps[n]).mul_(weights[n, :, None]) >> 16 for n in (0, 1))
-        return (above.add_(below).add_(2) >> 2).float().div_(LEVELS)[None]
+        levels = (above.add_(below).add_(2) >> 2)[None]
+        return levels.to(torch.float32, memory_format=torch.channels_last).div_(LEVELS)
 
     def _windowed(self, window: Window, steps: np.ndarray) -> Tensor:
         """The levels at all pairs of rising `steps` from the window's corner."""
