@@ -3,11 +3,15 @@
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import partial
 
+import feint
 from benchmarks.duel import DEVICE, duel, on_device, photos
 from benchmarks.peers import peers
 from benchmarks.robust_models import published
-from benchmarks.timing import run_sections
+from benchmarks.timing import run_sections, timed
+from feint.classification.task import TASK
+from feint.defences.resizing import RandomResizeAndPad
 
 DEIT, RESNET = "timm:deit_small_patch16_224.fb_in1k", "timm:resnet18.a1_in1k"
 COUNT, BATCH = (24, 8) if DEVICE == "cpu" else (512, 256)
@@ -62,10 +66,22 @@ def robust() -> Rows:
             )
 
 
-def without_bfloat16() -> Rows:
-    """Run this one with ONEDNN_MAX_CPU_ISA=AVX2 and ATEN_CPU_CAPABILITY=avx2 in the environment."""
-    for name in (RESNET, DEIT):
-        yield _pgd(f"PGD-10, {name}, every step", photos(name, 6), 4 / 255, 10, False)
+def random_defence() -> Rows:
+    """Whole evaluations under `auto`, clean passes included."""
+    model, images, labels = photos(RESNET, COUNT)
+    defended = TASK.defend(model, RandomResizeAndPad())
+    feint.evaluate(model, (images[:2], labels[:2]))
+    (plain, _), (random, run) = (
+        timed(partial(feint.evaluate, m, (images, labels))) for m in (model, defended)
+    )
+    left = run.metrics["robust_accuracy"].value
+    yield {
+        "job": "auto, ResNet-18",
+        "plain s": plain,
+        "random-resize s": random,
+        "times": random / plain,
+        "left": left,
+    }
 
 
 def memory() -> Rows:
@@ -84,7 +100,7 @@ def memory() -> Rows:
 
 
 def main() -> None:
-    run_sections(deit, deit_long, deit_tight, cw, resnet, robust, without_bfloat16, memory)
+    run_sections(deit, deit_long, deit_tight, cw, resnet, robust, random_defence, memory)
 
 
 if __name__ == "__main__":

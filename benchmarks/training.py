@@ -161,7 +161,7 @@ def main() -> None:
             {
                 "trainer": f"feint, {name}" if name in OURS else name,
                 "s / epoch": seconds[name] / bench.epochs,
-                "time / feint's pgd": seconds[name] / seconds["pgd"],
+                "speed": min(seconds[peer] for peer in options.peers or [name]) / seconds[name],
                 "clean %": 100 * metrics["clean_accuracy"].value,
                 f"{options.judge} %": 100 * metrics["robust_accuracy"].value,
             }

@@ -12,6 +12,7 @@ from feint.runs.plan import check_size, list_jobs
 from feint.runs.study import read_study
 
 ROOT = Path(__file__).parents[1]
+REFERENCE = ROOT / "docs/reference.md"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -38,3 +39,27 @@ def test_a_study_spells_out_into_jobs(path):
     check_size(study)
     task = tasks.named_task(study.models[0].model) or tasks.get_task(study.task or "classification")
     assert len(list_jobs(0, study, task)) >= len(study.models) * len(study.attacks)
+
+
+def attack_table():
+    every = list(tasks.all_tasks())
+    norms = {(each.name, task.name): each.all_norms() for task in every for each in task.attacks}
+    names = sorted({name for name, _ in norms} - {"none"}, key=lambda name: (name != "auto", name))
+    rows = [["Attack", *(task.name.capitalize() for task in every)], ["---"] * (1 + len(every))]
+    rows += [
+        [f"`{name}`", *(", ".join(norms.get((name, task.name), ())) for task in every)] for name in names
+    ]
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def with_attack_table(text):
+    return re.sub(r"^\| Attack \| Classification .*\n(\|.*\n)*", attack_table(), text, flags=re.MULTILINE)
+
+
+def test_the_table_of_attacks_is_current():
+    text = REFERENCE.read_text()
+    assert attack_table() in text and text == with_attack_table(text), "run python -m tests.test_docs"
+
+
+if __name__ == "__main__":
+    REFERENCE.write_text(with_attack_table(REFERENCE.read_text()))

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 import feint
 from feint.classification.data.examples import Examples
 from feint.classification.task import TASK
-from feint.core import engine
-from feint.core.engine import FRESH_PASSES
+from feint.core.engine import FRESH_PASSES, running
 from feint.core.engine.memory import KnownOutputs
 from feint.core.io.images import write_png
 from feint.core.specs import DataSpec
@@ -29,7 +28,7 @@ def test_a_search_in_float32_is_the_clean_pass_and_the_verdict(attack, monkeypat
     labels[::4] = (labels[::4] + 1) % 5
     options = {"eps": 0.2 if attack == "auto" else 3 / 255, "precision": "fp32"}
     expected = feint.evaluate(toys.convnet(), (images, labels), attack, **options)
-    monkeypatch.setattr(engine, "WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(running, "WORTH_REMEMBERING", 0)
     model, seen = toys.convnet(), Counter()
     model.register_forward_pre_hook(
         lambda _, x: seen.update(each.detach().numpy().tobytes() for each in x[0])

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from feint.classification.charts import figures
 from feint.classification.data.examples import Examples
 from feint.classification.data.labels import wordnet_ids
 from feint.classification.data.layouts import open_images
+from feint.classification.direct import attacked_images
 from feint.classification.evaluation import ImageEvaluation
 from feint.classification.models.classifier import Classifier
 from feint.classification.models.loading import MODELS, load_classifier
@@ -27,6 +29,7 @@ from feint.core.ensembles import mean_output
 from feint.core.errors import InputError
 from feint.core.figures import Figure
 from feint.core.grouping import grouped
+from feint.core.io.images import require_batch
 from feint.core.randomness import Dice, seeded
 from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate
@@ -139,6 +142,12 @@ class Classification(Task):
             batch = ImageBatch(shard.engine, clean, own, dice.take(rows), shard.seed, not shard.data.labelled)
             problem = batch.problem(threat)
             yield problem.but(targets=attack.targets(problem, batch.classes))
+
+    def given(self, inputs: Any, truth: Any) -> tuple[None, Tensor]:
+        require_batch(inputs)
+        return None, inputs
+
+    attack_batch = staticmethod(attacked_images)
 
     def whole_input(self, model: Classifier, data: Examples) -> Tensor:
         return data.load([0])[0][0][None]

@@ -39,6 +39,8 @@ Record = dict[str, Any]
 complete failure. ``left_out`` says why the attack does not apply to it, and it then has no figures.
 ``other_input`` marks a transferred example whose clean input was not this model's own.
 """
+AttackedInputs = tuple[Tensor, Sequence[str | None], Access | None, list[str]]
+"""The inputs, why each is unknown if it is, what the attack used, and its notes."""
 Reweighted = tuple[np.ndarray, dict[str, np.ndarray]]
 
 
@@ -437,7 +439,16 @@ class Task(ABC):
         return attack
 
     def given(self, inputs: Any, truth: Any) -> tuple[Any, Tensor]:
-        """For `feint.attack`: its arguments as a data set, and the inputs that the result must be like."""
+        """For `feint.attack`: its arguments as a data set, and the inputs that the result must be like.
+
+        A task that gives no data set has `attack_batch`.
+        """
+        raise NotImplementedError
+
+    @staticmethod
+    def attack_batch(
+        shard: Shard, attack: Any, threat: Threat, mask: Any, images: Tensor, labels: Any, targets: Any
+    ) -> AttackedInputs:
         raise NotImplementedError
 
     def export(self, records: Sequence[Record], folder: Path) -> None:  # noqa: B027

@@ -1,27 +1,23 @@
 """One attack on tensors, for `feint.attack`: the path of a run, without its records and report."""
 
 import warnings
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from feint.classification.attacks.batch import ImageBatch
-from feint.classification.data.sources import UNLABELLED, checked_labels
 from feint.core.attacks.base import Attack
 from feint.core.attacks.verdict import too_many, unknown_summary
 from feint.core.engine import Engine
 from feint.core.engine.allocator import keeping_memory
 from feint.core.engine.devices import choose_device, device_of, frozen_eval
 from feint.core.errors import Inconclusive, InputError
-from feint.core.io.images import checked_pixels, on_grid, require_batch
 from feint.core.io.masks import read_mask
-from feint.core.randomness import Dice, seeded
+from feint.core.randomness import seeded
 from feint.core.specs import DataSpec
-from feint.core.summary import BLACK_BOX, Access, least_access
-from feint.core.task import Shard, Task
+from feint.core.summary import BLACK_BOX, least_access
+from feint.core.task import AttackedInputs, Shard, Task
 from feint.core.threats import LEVELS, Threat
 from feint.runs.progress import expected_passes, following, progress_bar
 from feint.runs.study import Study
@@ -41,16 +37,15 @@ def attacked(
     progress: bool,
 ) -> Tensor:
     """`study` holds the budget, the mask and the settings of the search."""
-    classifies = task.name == "classification"
-    if classifies:
-        require_batch(inputs)
-    source, like = (None, inputs) if classifies else task.given(inputs, truth)
+    source, like = task.given(inputs, truth)
     coarse = like.dtype == torch.uint8
     (threat,) = task.threats(attack, study.norm, study.eps, study.quantize or coarse)
     home = device_of(model)
     device = choose_device(study.device or str(like.device if home.type == "cpu" else home))
     few = (
-        classifies and attack.gradient_steps is not None and attack.gradient_steps * len(like) < WORTH_A_COPY
+        source is None
+        and attack.gradient_steps is not None
+        and attack.gradient_steps * len(like) < WORTH_A_COPY
     )
     with frozen_eval(model, device) as frozen, progress_bar(progress, transient=True) as bar:
         engine = Engine(
@@ -60,8 +55,8 @@ def attacked(
         shard = Shard(frozen, engine, device, None, range(len(like)), study.seed, threat.quantize, False)
         expected = expected_passes(attack) * len(like)
         with following(engine, expected, lambda share: bar.update(line, completed=share)):
-            if classifies:
-                found = _images(shard, attack, threat, study.mask, like, truth, targets)
+            if source is None:
+                found = task.attack_batch(shard, attack, threat, study.mask, like, truth, targets)
             else:
                 shard.data = task.open_data(DataSpec(path=source), frozen)
                 found = _examples(
@@ -89,46 +84,7 @@ def attacked(
     return torch.where(over & (like.element_size() < 4), rounded.nextafter(like.detach()), rounded)
 
 
-Found = tuple[Tensor, Sequence[str | None], Access | None, list[str]]
-"""The attacked inputs, why each is unknown if it is, what the attack used, and its notes."""
-
-
-def _images(
-    shard: Shard, attack: Any, threat: Threat, mask: Any, images: Tensor, labels: Any, targets: Any
-) -> Found:
-    """As one batch, which needs no clean pass where there are labels."""
-    device, count = shard.device, len(images)
-    clean = checked_pixels(images).to(device, copy=True)
-    clean = on_grid(clean) if threat.quantize else clean
-    batch = ImageBatch(
-        shard.engine,
-        clean,
-        (torch.full((count,), UNLABELLED) if labels is None else checked_labels(labels, count)).to(
-            device, copy=True
-        ),
-        Dice.of(shard.seed, range(count), device),
-        shard.seed,
-        clean_pass=labels is None or attack.finds_distance or attack.access in BLACK_BOX,
-        remember=True,
-    )
-    aims = None if targets is None else checked_labels(targets, count).to(device)
-    result = batch.attack(attack, replace(threat, mask=_full_mask(mask, clean)), aims)
-    return result.images, result.unknown, result.log.access, result.log.notes
-
-
-def _full_mask(mask: Any, images: Tensor) -> Tensor | None:
-    if mask is None:
-        return None
-    mask = mask if isinstance(mask, Tensor) else read_mask(mask)
-    try:
-        return mask.to(images.device).bool().expand_as(images)
-    except RuntimeError as error:
-        raise InputError(
-            f"a mask shaped {tuple(mask.shape)} does not fit images shaped {tuple(images.shape)}"
-        ) from error
-
-
-def _examples(task: Task, whole: Shard, attack: Attack, threat: Threat) -> Found:
+def _examples(task: Task, whole: Shard, attack: Attack, threat: Threat) -> AttackedInputs:
     task.require(attack, threat, whole.model, whole.data)
     if attack.in_one_shard or getattr(attack, "where", None) == "crop":
         raise InputError(f"{attack.label} gives no attacked copy of each input; use `evaluate`")
