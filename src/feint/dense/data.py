@@ -14,13 +14,12 @@ from torch import Tensor
 from feint.core.advice import assumed
 from feint.core.engine.devices import device_of, frozen_eval
 from feint.core.errors import InputError
-from feint.core.io.images import checked_pixels, to_tensor, write_png
+from feint.core.io.images import MAX_ATTACKED_PIXELS, checked_pixels, size_of, to_tensor, write_png
 from feint.core.randomness import seeded
 from feint.core.task import Data
 from feint.dense.listing import Listing
 from feint.dense.model import DenseModel, Size
 
-MAX_PIXELS = 9_000_000  # a 4K frame; an attack holds a network's activations for all of them
 ORDERS = ("names", "index", "from-1")
 NO_TRUTH = assumed(
     "There is no ground truth: the model's own clean output is the reference.", "give --labels"
@@ -85,14 +84,13 @@ class DenseData(Data):
 
     def _pixels(self, position: int) -> tuple[Tensor, Size]:
         photo = self.listing.photo(position)
-        size = photo.size[::-1] if isinstance(photo, Image.Image) else (photo.shape[1], photo.shape[2])
-        photo = self.model.shrunk(photo)
+        size, photo = size_of(photo), self.model.shrunk(photo)
         if isinstance(photo, Image.Image):
             photo = to_tensor(photo.convert("L") if self.model.channels == 1 else photo)
-        if photo[0].numel() > MAX_PIXELS:
+        if photo[0].numel() > MAX_ATTACKED_PIXELS:
             raise InputError(
                 f"image {self.ids[position]} is {size[1]} x {size[0]}, over the limit of "
-                f"{MAX_PIXELS:,} pixels; scale it down first"
+                f"{MAX_ATTACKED_PIXELS:,} pixels; scale it down first"
             )
         return checked_pixels(photo).expand(max(self.model.channels, len(photo)), -1, -1)[
             None

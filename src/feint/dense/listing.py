@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from feint.core.errors import InputError
 from feint.core.io import video
 from feint.core.io.files import child, digest, entries, read_text, safe_name, write_text
-from feint.core.io.images import SUFFIXES, UNREADABLE, as_rgb, checked_pixels, open_image
+from feint.core.io.images import SUFFIXES, as_rgb, checked_pixels, is_photo, open_image
 from feint.core.io.splits import TEST, TRAINING, VALIDATION, WHOLE, choose, require_whole, split_folders
 from feint.core.randomness import seeded
 from feint.core.specs import DataSpec
@@ -78,9 +78,7 @@ def photos_under(folder: Path) -> Iterator[Path]:
     for path in entries(folder):
         if path.is_dir():
             yield from photos_under(path)
-        elif path.suffix.lower() in UNREADABLE:
-            raise InputError(f"cannot read the image {path}; convert it to PNG or JPEG")
-        elif path.suffix.lower() in SUFFIXES:
+        elif is_photo(path):
             yield path
 
 
@@ -181,7 +179,7 @@ def of_objects(data: Any, spec: DataSpec) -> Listing:
     require_whole(spec.split, "the data")
     spec.refuse("labels", because="the data carries its own annotations")
     data = data.dataset if isinstance(data, DataLoader) else data
-    if isinstance(data, tuple) and len(data) == 2 and not _is_photo(data[0]):
+    if isinstance(data, tuple) and len(data) == 2 and not _is_image(data[0]):
         if len(data[0]) != len(data[1]):
             raise InputError(f"there are {len(data[0])} images but {len(data[1])} annotations")
         data = list(zip(*data, strict=True))
@@ -193,11 +191,11 @@ def of_objects(data: Any, spec: DataSpec) -> Listing:
     def item(position: int) -> Sequence[Any]:
         with seeded("dataset", position):  # its transform may be random
             given = data[position]
-        if not (_is_photo(given) or (isinstance(given, tuple | list) and _is_photo(given[0]))):
+        if not (_is_image(given) or (isinstance(given, tuple | list) and _is_image(given[0]))):
             raise InputError(
                 "an example must be a PIL image or a (C, H, W) tensor, alone or with its annotation"
             )
-        return (given, None) if _is_photo(given) else given
+        return (given, None) if _is_image(given) else given
 
     def photo(position: int) -> Photo:
         image = item(position)[0]
@@ -210,5 +208,5 @@ def of_objects(data: Any, spec: DataSpec) -> Listing:
     return Listing(list(map(str, range(len(data)))), photo, (lambda at: item(at)[1]) if labelled else None)
 
 
-def _is_photo(thing: Any) -> bool:
+def _is_image(thing: Any) -> bool:
     return isinstance(thing, Image.Image) or getattr(thing, "ndim", 0) == 3

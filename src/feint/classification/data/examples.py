@@ -16,13 +16,13 @@ from torch import Tensor
 
 from feint.classification.data.archives import write_archive
 from feint.classification.data.label_order import MEANINGS, Order, compare_orders, label_orders, usual_order
-from feint.classification.data.sources import UNLABELLED, Images, Item, Photos, size_of
+from feint.classification.data.sources import UNLABELLED, Images, Item, Photos
 from feint.classification.models.classifier import Classifier
 from feint.core.advice import assumed
 from feint.core.engine.devices import device_of, frozen_eval
 from feint.core.errors import InputError
 from feint.core.io.files import digest, entries, replacing, safe_name
-from feint.core.io.images import MAX_PIXELS, image_files, open_image, write_png
+from feint.core.io.images import MAX_ATTACKED_PIXELS, MAX_PIXELS, image_files, open_image, size_of, write_png
 from feint.core.notes import notes_of
 from feint.core.randomness import seeded
 from feint.core.task import Data
@@ -30,7 +30,6 @@ from feint.core.task import Data
 _ABOUT_INPUT = re.compile("shape|size|dimension|channel|height|width|device|cpu", re.IGNORECASE)
 
 
-MAX_ATTACKED_PIXELS = 9_000_000  # a 4K frame; an attack holds a network's activations for all of them
 MAX_LOADED_VALUES = 500_000_000
 ORDER_SAMPLE = 48
 NO_LABELS = assumed(

@@ -16,7 +16,7 @@ from feint.classification.data.sources import Arrays, Images, Photos, Request
 from feint.core.advice import assumed
 from feint.core.errors import InputError
 from feint.core.io.files import entries
-from feint.core.io.images import SUFFIXES, UNREADABLE, image_files
+from feint.core.io.images import SUFFIXES, image_files, is_photo
 from feint.core.io.splits import is_split, require_whole, split_folders
 from feint.core.specs import DataSpec
 
@@ -159,7 +159,7 @@ def _open_folder(folder: Path, labels: Path | None, request: Request) -> Photos:
     if labels is not None and not unlisted:
         return listed(labels)
     held = entries(folder)
-    loose = [path.name for path in held if _is_photo(path)]
+    loose = [path.name for path in held if is_photo(path)]
     classes = {path.name: list(_walk(path, folder)) for path in held if path.is_dir()}
     files = [file for members in classes.values() for file in members]
     if not unlisted and (table := list_finder.usual_list(folder, bool(loose))):
@@ -203,16 +203,10 @@ def _agree(folders: Photos, listed: Photos) -> bool:
     return folders.labelled and all(len(side) == len(pairs) for side in sides)
 
 
-def _is_photo(path: Path) -> bool:
-    if path.suffix.lower() in UNREADABLE:
-        raise InputError(f"cannot read the image {path}; convert it to PNG or JPEG")
-    return path.suffix.lower() in SUFFIXES
-
-
 def _walk(folder: Path, root: Path) -> Iterator[str]:
     prefix = folder.relative_to(root).as_posix()
     for path in entries(folder):
-        if _is_photo(path):
+        if is_photo(path):
             yield f"{prefix}/{path.name}"
         elif path.is_dir():
             yield from _walk(path, root)

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from feint.core.errors import InputError
 from feint.core.io.files import digest
-from feint.core.io.images import checked_pixels, image_size, open_image
+from feint.core.io.images import checked_pixels, image_size, open_image, size_of
 from feint.core.io.splits import TEST, TRAINING, VALIDATION, WHOLE, choose
 
 UNLABELLED = -1
@@ -166,10 +166,6 @@ class Arrays(Images):
 
     def sizes(self) -> Iterator[tuple[int, tuple[int, int]]]:
         yield 0, self.size
-
-
-def size_of(image: Image.Image | Tensor) -> tuple[int, int]:
-    return (image.shape[1], image.shape[2]) if isinstance(image, Tensor) else (image.height, image.width)
 
 
 def as_batch(images: Any) -> Tensor:

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -35,7 +35,15 @@ SUFFIXES = {
 }
 UNREADABLE = {".heic", ".heif", ".jxl", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".exr", ".dcm"}
 MAX_PIXELS = 64_000_000
+MAX_ATTACKED_PIXELS = 9_000_000  # a 4K frame; an attack holds a network's activations for all of them
 RANGE_SLACK = 1e-3
+
+
+def is_photo(path: Path) -> bool:
+    """By its suffix. A photo in a format that cannot be read is refused, so that none is passed over."""
+    if path.suffix.lower() in UNREADABLE:
+        raise InputError(f"cannot read the image {path}; convert it to PNG or JPEG")
+    return path.suffix.lower() in SUFFIXES
 
 
 def image_files(folder: Path) -> list[Path]:
@@ -57,6 +65,10 @@ def image_size(path: Path) -> tuple[int, int]:
     """The stored height and width, from the header alone."""
     with opened(path, path) as file:
         return file.height, file.width
+
+
+def size_of(image: Image.Image | Tensor) -> tuple[int, int]:
+    return (image.shape[1], image.shape[2]) if isinstance(image, Tensor) else (image.height, image.width)
 
 
 def open_image(source: Path | io.BytesIO, name: str = "", *, upright: bool = True) -> Image.Image:
@@ -90,6 +102,20 @@ def read_image(path: Path) -> Tensor:
 def to_image(pixels: Tensor) -> Image.Image:
     levels = (pixels.detach().float().clamp(0, 1) * LEVELS).round().byte()
     return Image.fromarray(levels.permute(1, 2, 0).squeeze(2).cpu().numpy())
+
+
+def through_pillow(levels: Tensor, change: Callable[[Image.Image], Image.Image]) -> Tensor:
+    """Grey or RGB bytes, (B, C, H, W), with each image changed. On the CPU they are overwritten."""
+    planes = levels.cpu().numpy()
+    for image in planes:  # Pillow interleaves colours far sooner than torch does
+        merged = Image.merge("RGB" if len(image) == 3 else "L", list(map(Image.fromarray, image)))
+        image[:] = change(merged).split()
+    return torch.from_numpy(planes)
+
+
+def as_jpeg(image: Image.Image, quality: int) -> Image.Image:
+    image.save(buffer := io.BytesIO(), "JPEG", quality=quality)
+    return Image.open(buffer, formats=["JPEG"])
 
 
 def write_png(path: Path, pixels: Tensor) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from feint.core.errors import InputError
-from feint.core.io.images import to_tensor
+from feint.core.io.images import size_of, to_tensor
 from feint.dense.model import Size
 from feint.detection.models.base import Candidates, Detector, from_centres, log_odds, rows_of
 
@@ -33,7 +33,7 @@ class Yolo(Detector):
         return max(round(height * scale), 1), max(round(width * scale), 1)
 
     def shrunk(self, photo: Image.Image | Tensor) -> Image.Image | Tensor:
-        height, width = photo.size[::-1] if isinstance(photo, Image.Image) else photo.shape[1:]
+        height, width = size_of(photo)
         if height <= self.size[0] and width <= self.size[1]:
             return photo
         if isinstance(photo, Image.Image):
