@@ -21,6 +21,11 @@ class Estimate(BaseModel, frozen=True):
     n: int
     """The examples, sequences or pairs behind the figure."""
 
+    @property
+    def clear_of_zero(self) -> bool:
+        """False without an interval."""
+        return self.low is not None and self.high is not None and not self.low <= 0 <= self.high
+
 
 def rate(hits: float, n: int) -> Estimate:
     """A share with its Wilson interval. `hits` is fractional for a random model, which SciPy refuses."""

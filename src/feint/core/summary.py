@@ -53,6 +53,11 @@ class Metric(BaseModel, frozen=True):
     sentence: str | None = None
     """How the verdict gives it beside the headline, with ``{}`` for the figure."""
 
+    @property
+    def sign(self) -> int:
+        """The factor that makes a larger value the better one."""
+        return 1 if self.better == "higher" else -1
+
     def show(self, value: float) -> str:
         match self.unit:
             case "percent":
@@ -169,9 +174,8 @@ class Comparison(BaseModel):
     @property
     def supported(self) -> bool:
         """Whether the test, and the interval if there is one, rule out chance."""
-        low, high = self.difference.low, self.difference.high
-        clear = self.difference.value != 0 if low is None or high is None else not low <= 0 <= high
-        return self.p_value < SIGNIFICANCE and clear
+        gap = self.difference
+        return self.p_value < SIGNIFICANCE and (gap.value != 0 if gap.low is None else gap.clear_of_zero)
 
 
 class Summary(BaseModel):

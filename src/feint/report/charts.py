@@ -15,7 +15,7 @@ from matplotlib.figure import SubFigure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator, PercentFormatter
 
-from feint.core.figures import Bars, Lines, Radar, Series
+from feint.core.figures import Bars, Lines, Radar, Series, showing
 from feint.core.text import printable
 
 Chart = Lines | Bars | Radar
@@ -77,18 +77,16 @@ def coloured(series: Sequence[Series]) -> Iterator[tuple[Series, str]]:
 
 def trimmed(figure: Chart) -> Chart:
     """No more series and categories than can be read, with a caption that says so."""
-    series, changes, cuts = figure.series[:MAX_SERIES], {}, []
-    if len(figure.series) > MAX_SERIES:
-        cuts.append(f"Showing {MAX_SERIES} of {len(figure.series):,} series.")
+    series, changes = figure.series[:MAX_SERIES], {}
+    caption = figure.caption + showing(MAX_SERIES, len(figure.series), "series")
     if not isinstance(figure, Lines) and len(figure.categories) > MAX_CATEGORIES:
-        cuts.append(f"Showing {MAX_CATEGORIES} of {len(figure.categories):,} categories.")
+        caption += showing(MAX_CATEGORIES, len(figure.categories), "categories")
         changes = {"categories": figure.categories[:MAX_CATEGORIES]}
         series = [
             each.model_copy(update={key: getattr(each, key)[:MAX_CATEGORIES] for key in ("y", "low", "high")})
             for each in series
         ]
-    caption = " ".join([figure.caption, *cuts]).strip()
-    return figure.model_copy(update={"series": series, "caption": caption, **changes})
+    return figure.model_copy(update={"series": series, "caption": caption.strip(), **changes})
 
 
 @contextmanager
@@ -211,7 +209,7 @@ def _radar(figure: Radar, canvas: Panel) -> None:
     angles = np.linspace(0, 2 * np.pi, len(figure.categories), endpoint=False)
     for series, colour in coloured(figure.series):
         x, y = np.append(angles, angles[:1]), np.array([*series.y, *series.y[:1]], dtype=float)
-        axes.plot(x, y, color=colour, linestyle="--" if series.dashed else "-", marker="o", markersize=3)
+        axes.plot(x, y, color=colour, linestyle=_dashes(series), marker="o", markersize=3)
         axes.fill(x, y, color=colour, alpha=0.06)
     axes.set_xticks(angles, [_wrapped(category, 14) for category in figure.categories])
     for label, across in zip(axes.get_xticklabels(), np.cos(angles), strict=True):

@@ -99,7 +99,9 @@ def _changes(summary: Summary, test: Comparison) -> Iterator[tuple[str, str, Mea
 
 def largest_loss(summary: Summary, test: Comparison) -> str | None:
     """A sentence on the class where the later model lost most, if its interval is clear of zero."""
-    losses = [each for each in _changes(summary, test) if each[2].merit < 0 and each[2].clear_of_zero]
+    losses = [
+        each for each in _changes(summary, test) if each[2].merit < 0 and each[2].estimate.clear_of_zero
+    ]
     if not losses:
         return None
     name, when, change = min(losses, key=lambda each: each[2].merit)
@@ -117,7 +119,7 @@ def differences(summary: Summary) -> list[Grid]:
     def cells(test: Comparison, *changes: Estimate | None) -> list[Cell]:
         measured = (each and Measurement(metric(summary, test.metric), each) for each in changes)
         return [
-            Cell(m.signed, m.signed_interval, style="strong" * m.clear_of_zero) if m else Cell()
+            Cell(m.signed, m.signed_interval, style="strong" * m.estimate.clear_of_zero) if m else Cell()
             for m in measured
         ]
 
@@ -141,7 +143,7 @@ def differences(summary: Summary) -> list[Grid]:
     header = [Cell("Change"), *figures, Cell("p"), Cell("Better")]
     found = [Grid("Paired differences", header, rows)]
     for test in (test for test in summary.differences if len(test.classes) > 1):
-        sign = 1 if metric(summary, test.metric).better == "higher" else -1
+        sign = metric(summary, test.metric).sign
         ordered = sorted(
             test.classes,
             key=lambda own: min((sign * each.value for each in (own.clean, own.attacked) if each), default=0),

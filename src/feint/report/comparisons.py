@@ -13,6 +13,7 @@ from feint.report.reading import (
     Measurement,
     attack_and_budget,
     attacked,
+    by_subject,
     clean,
     combined,
     direct,
@@ -24,7 +25,6 @@ from feint.report.reading import (
     reading,
     search_note,
     some,
-    subject,
 )
 
 EASY_COLUMNS = 8
@@ -63,7 +63,7 @@ def attack_bars(summary: Summary) -> Iterator[Bars]:
     scored = [r for r in (*direct(summary), *combined(summary)) if attacked(r) and r.headline]
     for (data, key), results in grouped(scored, lambda r: (r.data, str(r.headline))).items():
         columns, cleans, series = list(grouped(results, _column)), _cleans(summary, results), []
-        for name, own in grouped(results, subject).items():
+        for name, own in by_subject(results).items():
             figures = {_column(result): headline(summary, result) for result in own}
             shown = [*[cleans.get(name)] * bool(cleans), *map(figures.get, columns)]
             whole = Series.of(name, [each.estimate for each in shown if each], [])
@@ -96,7 +96,7 @@ def _matrix(
 ) -> Grid:
     columns, scale = list(grouped(results, column_of)), _scale(summary, results)
     rows = []
-    for name, own in (grouped(results, subject) or {name: [] for name in cleans}).items():
+    for name, own in (by_subject(results) or {name: [] for name in cleans}).items():
         # Attacks with different goals each have a worst case; the cell takes the most damaging.
         cells = {
             column: max((tinted(summary, r, scale) for r in alike), key=lambda cell: cell.damage or 0)
@@ -179,7 +179,7 @@ def transfers(summary: Summary) -> list[Grid]:
     transferred = [result for result in summary.results if result.source is not None]
     for (data, attack), results in grouped(transferred, lambda r: (r.data, attack_and_budget(r))).items():
         order = {model: place for place, model in enumerate(grouped(results, lambda r: r.source))}
-        targets = list(grouped(sorted(results, key=lambda r: order.get(r.model, len(order))), subject))
+        targets = list(by_subject(sorted(results, key=lambda r: order.get(r.model, len(order)))))
         scale = _scale(summary, results)
         rows = []
         for source, own in grouped(results, lambda result: result.source or "").items():
@@ -197,7 +197,7 @@ def budget_curves(summary: Summary) -> list[Lines]:
     worst = grouped(summary.worst_case, _axes)
     for axes, results in grouped(scored, _axes).items():
         data, norm, name = axes
-        several = len(grouped(results, subject)) > 1
+        several = len(by_subject(results)) > 1
         lines = (
             grouped(worst.get(axes, []), lambda r: r.subject + search_note(r))
             if several
@@ -209,7 +209,7 @@ def budget_curves(summary: Summary) -> list[Lines]:
         measure = metric(summary, name)
         unit, levels, _ = norm_style(norm)
         stretch = 255 if levels else 1
-        proofs = grouped((r for r in summary.proofs if (r.data, r.norm) == (data, norm)), subject)
+        proofs = by_subject(r for r in summary.proofs if (r.data, r.norm) == (data, norm))
         proved = [
             _curve(
                 summary,
@@ -223,7 +223,7 @@ def budget_curves(summary: Summary) -> list[Lines]:
         curves.append(
             Lines(
                 title=f"{heading(measure.label)} on {data}",
-                caption=("Each model's worst case." if several else subject(results[0]) + "." * bool(proved))
+                caption=("Each model's worst case." if several else results[0].subject + "." * bool(proved))
                 + states * bool(proved),
                 x_label=f"{unit} budget" + ", in 255ths" * levels,
                 y_label=heading(measure.label),

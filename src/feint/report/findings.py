@@ -20,7 +20,6 @@ from feint.report.reading import (
     reading,
     some,
     spoken,
-    subject,
     threat_of,
 )
 
@@ -193,9 +192,9 @@ def at_a_glance(summary: Summary, found: list[Finding]) -> list[tuple[str, str]]
 
 def alarms(summary: Summary) -> list[str]:
     sentences = [f"{doubt}." for doubt in summary.doubts]
-    if weak := [result for result in summary.results if result.black_box and result.source is None]:
+    if weak := [result.subject for result in summary.results if result.black_box and result.source is None]:
         sentences.append(
-            f"Black-box search only: {some(map(subject, weak))} gave no usable gradient, so the figures may "
+            f"Black-box search only: {some(weak)} gave no usable gradient, so the figures may "
             "overstate robustness by far."
         )
     if not summary.complete:

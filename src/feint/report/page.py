@@ -17,8 +17,8 @@ from feint.core.summary import Summary
 from feint.core.text import printable
 from feint.report import classes, comparisons, corruptions, findings, results
 from feint.report.folders import Run, joined, read_runs
-from feint.report.grid import Cell, Grid
-from feint.report.reading import attack_and_budget, attacked, heading, some, subject
+from feint.report.grid import Grid
+from feint.report.reading import attack_and_budget, attacked, heading, some
 
 # With the page's ten parts of its own, these keep it under 10 MB and quick to build.
 PART_BYTES = 300_000
@@ -99,7 +99,7 @@ def write_page(runs: Sequence[Run], summary: Summary, out: Path) -> None:
 def table_html(summary: Summary) -> str:
     """The verdict and the compact table as a fragment that takes a notebook's own styles."""
     header, rows = results.table(summary)
-    grid = Grid("", [Cell(text) for text in header], [[Cell(text) for text in row] for row in rows])
+    grid = Grid.of(Table(title="", header=header, rows=rows))
     return _templates().get_template("notebook.html").render(verdict=findings.verdict(summary), table=grid)
 
 
@@ -112,7 +112,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(subject=subject, attacked=attacked, heading=heading, some=some)
+    templates.globals.update(attacked=attacked, heading=heading, some=some)
     return templates
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from feint.core.grouping import grouped
 from feint.core.keys import show_budget
 from feint.core.stats import FEWEST_RESAMPLED, Estimate
 from feint.core.summary import Comparison, Metric, Result, Summary
@@ -48,14 +49,9 @@ class Measurement:
         )
 
     @property
-    def clear_of_zero(self) -> bool:
-        low, high = self.estimate.low, self.estimate.high
-        return low is not None and high is not None and not low <= 0 <= high
-
-    @property
     def merit(self) -> float:
         """Larger is better for the model's owner."""
-        return self.estimate.value if self.metric.better == "higher" else -self.estimate.value
+        return self.metric.sign * self.estimate.value
 
 
 def metric(summary: Summary, name: str) -> Metric:
@@ -89,6 +85,11 @@ def clean(summary: Summary, result: Result) -> Measurement | None:
     return twin or (None if attacked(result) else headline(summary, result))
 
 
+def outcome(summary: Summary, result: Result) -> Measurement | None:
+    """What a result's row shows: its headline or, without an attack, its clean figure."""
+    return headline(summary, result) if attacked(result) else clean(summary, result)
+
+
 def attacked(result: Result) -> bool:
     return result.attack != "none"
 
@@ -111,10 +112,6 @@ def setting(result: Result) -> tuple[str, str, str, float]:
     return result.subject, result.data, result.norm, result.eps
 
 
-def subject(result: Result) -> str:
-    return result.subject
-
-
 def search_note(result: Result) -> str:
     return " (black-box search only)" if result.black_box else ""
 
@@ -124,6 +121,10 @@ def attack_and_budget(result: Result) -> str:
     pooled = result.attack.count(" + ") + 1 if result.role == "worst" else 1
     name = f"the worst case of {pooled} attacks" if pooled > 2 else result.attack
     return f"{name}{search_note(result)} at {result.budget}" if attacked(result) else "no attack"
+
+
+def by_subject(results: Iterable[Result]) -> dict[str, list[Result]]:
+    return grouped(results, lambda result: result.subject)
 
 
 def full_scale(readings: Iterable[Measurement]) -> float:

@@ -14,6 +14,7 @@ from feint.report.reading import (
     heading,
     headline,
     metric,
+    outcome,
     reading,
     search_note,
 )
@@ -126,7 +127,7 @@ def _alike(results: Sequence[Result]) -> bool:
 
 
 def _headlines(summary: Summary, results: Sequence[Result]) -> list[Column]:
-    figures = [headline(summary, r) if attacked(r) else clean(summary, r) for r in results]
+    figures = [outcome(summary, result) for result in results]
     cells = [Cell.of(figure, "strong") if figure else INCONCLUSIVE for figure in figures]
     before = [Cell.of(clean(summary, result) if attacked(result) else None) for result in results]
     labels = [heading(figure.metric.label) if figure else "" for figure in figures]

@@ -8,7 +8,7 @@ from feint.core.summary import PROVED, Result, Summary
 from feint.core.tables import text_table
 from feint.report import classes, corruptions
 from feint.report.grid import Grid
-from feint.report.reading import attacked, clean, direct, heading, headline, reading, setting
+from feint.report.reading import attacked, clean, direct, heading, outcome, reading, setting
 from feint.report.results import attack_name, seconds, shown_results
 
 CLASS_ROWS = 12
@@ -60,7 +60,7 @@ def _proofs(summary: Summary, proofs: Sequence[Result]) -> str:
 
 
 def _results(summary: Summary, results: Sequence[Result]) -> str:
-    figures = [headline(summary, r) if attacked(r) else clean(summary, r) for r in results]
+    figures = [outcome(summary, result) for result in results]
     labels = [figure.metric.label if figure else "" for figure in figures]
     named = [label for label, r in zip(labels, results, strict=True) if label and attacked(r)] or [
         *filter(None, labels),

@@ -82,7 +82,7 @@ class StudyResults:
 
     def __init__(self, jobs: Sequence[JobSpec], store: Store) -> None:
         self.task, self.store = get_task(jobs[0].task), store
-        self.sign = 1 if next(iter(self.task.metrics.values())).better == "higher" else -1
+        self.sign = next(iter(self.task.metrics.values())).sign
         self.proofs = Proofs(self.task, jobs, store)
         self._same_attack = grouped(jobs, self._attack_on_victim)
         self.finished: dict[str, Finished] = {}
@@ -290,8 +290,7 @@ class StudyResults:
             if metric.clean and self.task.metrics[metric.clean].better == metric.better:
                 others = [part.metrics.get(name) for part in parts] + [worst.metrics.get(metric.clean)]
                 alike = [other for other in others if other and other.n == figure.n]
-                pick = min if metric.better == "higher" else max
-                worst.metrics[name] = pick([figure, *alike], key=lambda each: each.value)
+                worst.metrics[name] = min([figure, *alike], key=lambda each: metric.sign * each.value)
 
     def _scored(self) -> Iterator[JobSpec]:
         return (job for job in self.jobs if job.role == "direct" and self.finished[job.id].result.headline)

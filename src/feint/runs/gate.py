@@ -8,8 +8,9 @@ from typing import Self
 
 from feint.core.errors import InputError, unknown
 from feint.core.parts import parse_number
-from feint.core.summary import CORRUPTED, PROVED, Metric, Result, Summary
+from feint.core.summary import CORRUPTED, PROVED, Result, Summary
 from feint.core.task import Task
+from feint.report import reading
 from feint.report.reading import attack_and_budget, attacked
 from feint.runs.corrupted import MCE, measures
 from feint.runs.study import Study
@@ -75,9 +76,7 @@ def worst_result(summary: Summary, among: Sequence[Result] = ()) -> Result:
     def merit(result: Result) -> float:
         if result.headline is None:
             return float("-inf")
-        return result.metrics[result.headline].value * (
-            1 if summary.measures[result.headline].better == "higher" else -1
-        )
+        return result.metrics[result.headline].value * summary.measures[result.headline].sign
 
     return min(among or summary.worst_case or summary.results, key=merit)
 
@@ -133,7 +132,7 @@ def _check(gate: Gate, summary: Summary) -> tuple[bool, str]:
     result, name = (min if ">" in gate.sign else max)(
         figures, key=lambda each: each[0].metrics[each[1]].value
     )
-    metric, figure = summary.measures.get(name) or Metric(label=name, better="higher"), result.metrics[name]
+    metric, figure = reading.metric(summary, name), result.metrics[name]
     clean = name.startswith("clean_")
     where = f"on {result.data} (n = {figure.n:,})" + (
         "" if clean else f", under {attack_and_budget(result)},"

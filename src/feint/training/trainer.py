@@ -194,7 +194,7 @@ class Trainer:
         if not best:
             return True
         name, record = next(iter(best.items()))
-        sign = 1 if self.training_task.metrics[name].better == "higher" else -1
+        sign = self.training_task.metrics[name].sign
         return name in figures and sign * figures[name].value >= sign * record.value
 
     def _overfitted(self, figures: dict[str, Estimate]) -> bool:
