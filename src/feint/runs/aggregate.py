@@ -11,21 +11,18 @@ from typing import get_args
 
 import numpy as np
 
-from feint.core.advice import assumed, sound
-from feint.core.attacks.verdict import too_many, unknown_summary
 from feint.core.figures import Figure
 from feint.core.grouping import grouped
 from feint.core.keys import PartKey, ThreatKey
-from feint.core.summary import BLACK_BOX, ClassResult, Comparison, Cost, Result, Role, Summary, least_access
+from feint.core.summary import Comparison, Cost, Result, Role, Summary, least_access
 from feint.core.task import Finished, Record
 from feint.runs import corrupted
 from feint.runs.manifest import JobSpec, RunManifest
 from feint.runs.pairing import compared, differences, pairs_of
 from feint.runs.proofs import Proofs
+from feint.runs.results import add_classes, result_of
 from feint.runs.store import Store, Totals
 from feint.tasks import get_task
-
-MOST_CLASSES = 1000
 
 
 @dataclass
@@ -49,6 +46,10 @@ class Headline:
 
 def results_of(manifest: RunManifest, store: Store) -> list["StudyResults"]:
     return [StudyResults(jobs, store) for jobs in grouped(manifest.jobs, lambda job: job.study).values()]
+
+
+def figures_of(studies: Sequence["StudyResults"]) -> list[Figure]:
+    return [figure for study in studies for figure in study.figures()]
 
 
 def aggregate(manifest: RunManifest, store: Store) -> tuple[Summary, list["StudyResults"]]:
@@ -91,21 +92,14 @@ class StudyResults:
             totals, records = store.totals(job.id), self.records(job)
             self.complete &= bool(totals.inconclusive) or len(records) >= job.count
             if records or totals.inconclusive:
-                result = self._result(job, records, totals)
+                result = result_of(self.task, job, records, totals)
                 result = corrupted.as_corrupted(result, self.task) if job.role == "corruption" else result
                 self.finished[job.id] = Finished(result, partial(self.records, job), totals.strips)
         self.jobs = [job for job in jobs if job.id in self.finished]
         self.worst_cases = list(self._worst_cases())
-        clean = [
-            Headline(self.finished[job.id], job, frozenset()) for job in self._scored() if not job.attacks
+        self.headlines = [
+            each for each in self.worst_cases or self._clean_headlines() if each.finished.result.headline
         ]
-        self.headlines = (
-            [each for each in self.worst_cases if each.finished.result.headline]
-            if self.worst_cases
-            else clean
-        )
-        for each in self.headlines:
-            self._add_classes(each.finished)
 
     @staticmethod
     def _attack_on_victim(job: JobSpec) -> object:
@@ -144,68 +138,6 @@ class StudyResults:
                 worst[record["example"]] = record
         return list(worst.values())
 
-    def _result(self, job: JobSpec, records: Sequence[Record], totals: Totals) -> Result:
-        key, scored = job.key, [record for record in records if "left_out" not in record]
-        metrics = self.task.summarise(scored) if scored else {}
-        left_out = grouped((record for record in records if "left_out" in record), lambda r: r["left_out"])
-        unknown = [record["unknown"] for record in scored if "unknown" in record]
-        why = unknown_summary(unknown, len(scored), self.task.unit)
-        inconclusive = totals.inconclusive or (why if too_many(len(unknown), len(scored)) else None)
-        if not (inconclusive or metrics):
-            cause = "; ".join(left_out) or "none has anything to score"
-            inconclusive = f"all {self.task.unit} were left out: {cause}"
-        warnings = [
-            *job.notes,
-            *totals.warnings,
-            *(
-                sound(f"{len(some)} of {len(records)} {self.task.unit} were left out: {r}.")
-                for r, some in left_out.items()
-            ),
-            *(self.task.caveats(scored) if scored else ()),
-        ]
-        transfers = job.role == "transfer" and self.task.transfer_metric in metrics
-        headline = self.task.transfer_metric if transfers else next(iter(metrics), None)
-        if inconclusive:
-            metrics = {name: value for name, value in metrics.items() if name.startswith("clean_")}
-            untried = "gradient" in inconclusive and key.attack.name != "auto"
-            remedy = "try `auto`" if untried else "mend that, and run again"
-            warnings.append(f"Inconclusive: {inconclusive}. There is no figure to trust; {remedy}.")
-        elif unknown:
-            warnings.append(sound(f"{why}; they are not counted as robust."))
-        used = least_access(record.get("access") for record in scored)
-        caps = [record.get("cap") for record in scored]
-        cap = key.threat.cap or (max(filter(None, caps)) if caps and all(caps) else None)
-        if any(caps) and not key.threat.cap:
-            fact = f"{job.name_of('attack')} capped each value's change."
-            warnings.append(assumed(fact, "give `cap=1`, which searches the whole budget"))
-        return Result(
-            task=self.task.name,
-            model=job.name_of("model"),
-            data=job.name_of("data"),
-            defence=job.name_of("defence") or None,
-            attack=job.name_of("attack"),
-            norm=key.threat.norm,
-            eps=key.threat.eps,
-            n=len(records),
-            metrics=metrics,
-            cost=totals.cost,
-            warnings=list(dict.fromkeys(warnings)),
-            headline=None if inconclusive else headline,
-            inconclusive=inconclusive,
-            source=key.source if job.role == "transfer" else None,
-            role=job.role,
-            quantize=key.threat.quantize,
-            cap=cap,
-            access="transfer" if job.role == "transfer" else used or job.access,
-            black_box=used in BLACK_BOX and job.access not in BLACK_BOX,
-            masked=bool(key.threat.mask),
-            unknown=len(unknown),
-            relative=not job.labelled or bool(headline and self.task.metrics[headline].relative),
-            settings=job.settings | ({"cap": cap} if "cap" in job.settings else {}),
-            precision=totals.precision,
-            folders={} if inconclusive else job.folders,
-        )
-
     def of_role(self, *roles: str) -> list[Result]:
         return [self.finished[job.id].result for job in self.jobs if job.role in roles]
 
@@ -221,54 +153,52 @@ class StudyResults:
             if mean := corrupted.mean_of([self.finished[job.id].result for job in jobs], on_imagenet):
                 yield mean
 
-    def _add_classes(self, finished: Finished) -> None:
-        def merit(each: ClassResult) -> list[float]:
-            return [self.sign * figure.value for figure in (each.attacked, each.clean) if figure]
-
-        result, records = (
-            finished.result,
-            [record for record in finished.records() if "left_out" not in record],
-        )
-        result.class_kind = self.task.class_kind(records)
-        result.classes = sorted(self.task.by_class(records, attacked=result.attack != "none"), key=merit)[
-            :MOST_CLASSES
-        ]
+    def _clean_headlines(self) -> Iterator[Headline]:
+        for job in (job for job in self._scored() if not job.attacks):
+            finished = self.finished[job.id]
+            add_classes(self.task, finished.result, finished.records())
+            yield Headline(finished, job, frozenset())
 
     def _worst_cases(self) -> Iterator[Headline]:
         """Each example's worst case over everything that was verified inside each threat."""
         attacked = (job for job in self.jobs if job.attacks)
-        for jobs in grouped(
-            attacked, lambda j: (j.key.model, j.key.defence, j.key.data, *j.goal.items())
-        ).values():
+        for jobs in grouped(attacked, lambda job: (job.subject, *job.goal.items())).values():
             direct = (job for job in jobs if job.role == "direct")
             for threat, own in grouped(direct, lambda job: job.key.threat).items():
                 yield self._worst_case(threat, own, jobs)
 
     def _worst_case(self, threat: ThreatKey, own: list[JobSpec], jobs: list[JobSpec]) -> Headline:
         results = [self.finished[job.id].result for job in own]
-        sound = [job for job, result in zip(own, results, strict=True) if not result.inconclusive]
+        decisive = [job for job, result in zip(own, results, strict=True) if not result.inconclusive]
         # The examples are those of the first, and a trained attack leaves out some that the others met.
-        sound.sort(key=lambda job: (job.access == "transfer", -job.count))
+        decisive.sort(key=lambda job: (job.access == "transfer", -job.count))
         failed = [result for result in results if result.inconclusive]
 
         def pool(first: list[Record]) -> list[Record]:
-            sets = [self.proofs.records(job) if job in sound else self._inside(threat, job) for job in jobs]
+            others = (job for job in jobs if job is not decisive[0])
+            sets = [
+                self.proofs.records(job) if job in decisive else self._inside(threat, job) for job in others
+            ]
             return self._worst([first, *sets, map(self.task.unattacked, first)])
 
-        if failed and not any(job.key.attack.name == "auto" for job in sound):
+        if failed and not any(job.key.attack.name == "auto" for job in decisive):
             worst = failed[0].model_copy()  # what the others left standing proves nothing
         else:
-            first, alone = self.records(sound[0]), self.finished[sound[0].id].result
+            first, alone = self.records(decisive[0]), self.finished[decisive[0].id].result
             pooled = pool(first)
-            worst = alone.model_copy() if pooled == first else self._result(sound[0], pooled, Totals())
-            self._no_better_than_its_parts(worst, [self.finished[job.id].result for job in sound])
+            worst = (
+                alone.model_copy() if pooled == first else result_of(self.task, decisive[0], pooled, Totals())
+            )
+            self._no_better_than_its_parts(worst, [self.finished[job.id].result for job in decisive])
+            if worst.headline:
+                add_classes(self.task, worst, pooled)
         worst.role, worst.attack = "worst", " + ".join(result.attack for result in results)
         worst.cost = sum((result.cost for result in results), Cost())
         worst.settings = results[0].settings if len(results) == 1 else {}
         worst.black_box = any(result.black_box for result in results)
         worst.access = least_access([result.access for result in results], most=not worst.black_box)
         worst.folders = {}
-        finished = Finished(worst, lambda: pool(self.records(sound[0])), [])
+        finished = Finished(worst, lambda: pool(self.records(decisive[0])), [])
         return Headline(finished, own[0], frozenset(job.key.attack for job in own))
 
     def brackets(self, worst_cases: Sequence[Result]) -> Iterator[Result]:
@@ -317,7 +247,7 @@ class StudyResults:
             for figure in self.task.overview([self.finished[job.id] for job in jobs]):
                 figure.section = f"Overview of {data}"
                 yield figure
-        for group in grouped(self._scored(), lambda j: (j.key.model, j.key.defence, j.key.data)).values():
+        for group in grouped(self._scored(), lambda job: job.subject).values():
             for figure in self.task.figures([self.finished[job.id] for job in group]):
                 figure.section = figure.section or group[0].title
                 yield figure

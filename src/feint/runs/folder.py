@@ -1,6 +1,6 @@
 """Opening a run folder, finished or not, without its models or data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from feint.core.figures import Figure
 from feint.core.summary import MANIFEST_FILE, STORE_FILE, SUMMARY_FILE, Summary
 from feint.report.folders import read_stored
 from feint.runs import format1
-from feint.runs.aggregate import StudyResults, aggregate, results_of
+from feint.runs.aggregate import StudyResults, aggregate, figures_of, results_of
 from feint.runs.manifest import RunManifest, read_manifest
 from feint.runs.outputs import write_tables
 from feint.runs.store import Store
@@ -41,7 +41,7 @@ def open_run(folder: Path, *, restore: bool = False) -> tuple[Summary, list[Figu
     with closing(Store.copy_of(folder)) as store:
         if isinstance(manifest, RunManifest):
             summary, studies = aggregate(manifest, store)
-            return summary, write_tables(folder, summary, studies) if restore else _figures(studies)
+            return summary, write_tables(folder, summary, studies) if restore else figures_of(studies)
         stored = format1.stored_summary(folder / SUMMARY_FILE)
         upgraded = format1.upgraded(manifest, store, (), stored)
         if stored and len(stored.results) >= len(manifest["jobs"]) and stored.complete:
@@ -49,10 +49,6 @@ def open_run(folder: Path, *, restore: bool = False) -> tuple[Summary, list[Figu
         else:
             format1.upgrade_records(store, upgraded.jobs)
             summary, studies = aggregate(upgraded, store)
-            figures = _figures(studies)
+            figures = figures_of(studies)
         format1.mark_copies(summary, upgraded.jobs)
         return summary, figures
-
-
-def _figures(studies: Sequence[StudyResults]) -> list[Figure]:
-    return [figure for study in studies for figure in study.figures()]

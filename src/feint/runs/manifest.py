@@ -66,6 +66,11 @@ class JobSpec(BaseModel):
         return self.key.attack.name != "none" and self.role != "corruption"
 
     @property
+    def asked_for(self) -> bool:
+        """False for the jobs that only put others in perspective."""
+        return self.role in ("direct", "transfer", "proof", "corruption")
+
+    @property
     def subject(self) -> object:
         """The model that is judged, and on what."""
         return self.key.model, self.key.defence, self.key.data

@@ -9,13 +9,13 @@ from feint.core.figures import FIGURES, FIGURES_FILE, Figure
 from feint.core.io.files import replacing, write_text
 from feint.core.summary import EXAMPLES_FILE, SUMMARY_FILE, Summary
 from feint.core.text import spreadsheet_cell
-from feint.runs.aggregate import StudyResults
+from feint.runs.aggregate import StudyResults, figures_of
 
 
 def write_tables(folder: Path, summary: Summary, studies: Sequence[StudyResults]) -> list[Figure]:
     """Write the examples, the figures and, last, the summary. Returns the figures."""
     _write_examples(folder / EXAMPLES_FILE, studies)
-    figures = [figure for study in studies for figure in study.figures()]
+    figures = figures_of(studies)
     write_text(folder / FIGURES_FILE, FIGURES.dump_json(figures).decode())
     write_text(folder / SUMMARY_FILE, summary.model_dump_json(indent=1))
     return figures
@@ -25,7 +25,7 @@ def _write_examples(path: Path, studies: Sequence[StudyResults]) -> None:
     def rows() -> Iterator[dict[str, Any]]:
         for study in studies:
             for job in study.jobs:
-                if job.role in ("direct", "transfer", "proof", "corruption"):
+                if job.asked_for:
                     finished = study.finished[job.id]
                     about = finished.result.model_dump(
                         include={"model", "data", "defence", "attack", "norm", "eps", "source"}

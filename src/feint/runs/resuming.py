@@ -120,7 +120,7 @@ def _changes(
             yield f"{name} changed" + ("" if digests else f" from {old} to {new}")
     ids = {job.id for job in now.jobs}
     for job in earlier.jobs:
-        if job.id not in ids and job.role in ("direct", "transfer", "proof", "corruption"):
+        if job.id not in ids and job.asked_for:
             yield f"it has '{job.description}', and this study's models, data, attacks or eps leave that out"
     # Fewer examples are fine if none had been done: that is how an unreadable file is removed.
     for name, count in earlier.examples.items():
