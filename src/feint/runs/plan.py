@@ -4,11 +4,10 @@ import itertools
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
@@ -19,23 +18,19 @@ from feint.core.errors import InputError, unknown
 from feint.core.grouping import grouped
 from feint.core.io.masks import read_mask
 from feint.core.keys import PartKey
-from feint.core.parts import Choice, Part, split_choice
+from feint.core.parts import Choice
 from feint.core.summary import Role
 from feint.core.task import Certifier, Defence, Task
 from feint.core.threats import Linf, Threat
-from feint.core.user_code import state_digest
 from feint.corruptions import Corruption
 from feint.defences.modules import as_defence
 from feint.runs.manifest import JobKey, JobSpec
+from feint.runs.naming import Naming, given_labels, namesakes, plain_names, sweep
 from feint.runs.saving import kinds_saved
-from feint.runs.study import Study
+from feint.runs.study import Study, as_list
 from feint.tasks import defences_of
 
 MAX_JOBS = 10_000
-_PLAIN_TYPES = {
-    *("Sequential", "Classifier", "function", "method", "partial", "RecursiveScriptModule", "GraphModule"),
-    *("tuple", "list", "Tensor", "ndarray", "Dataset", "TensorDataset", "Subset", "DataLoader"),
-}
 
 
 @dataclass(frozen=True)
@@ -73,51 +68,12 @@ class Job:
         return f"{self.data} on {self.source.model}"
 
 
-def sweep(choices: Sequence[Choice]) -> Iterator[tuple[Choice, "Naming"]]:
-    """A table whose values are lists stands for every combination of them."""
-    for choice in choices:
-        table = split_choice(choice) if isinstance(choice, str) and "label=" in choice else choice
-        if not isinstance(table, dict):
-            yield choice, Naming()
-            continue
-        swept = [
-            key
-            for key, value in table.items()
-            if len(_values(value)) > 1 and key not in ("label", "eps", "norm")
-        ]
-        for values in itertools.product(*map(_values, table.values())):
-            one = dict(zip(table, values, strict=True))
-            yield one, Naming(one.pop("label", None), swept)
-
-
-@dataclass(frozen=True)
-class Naming:
-    """What a study says of how a part is called."""
-
-    label: object = None
-    swept: Sequence[str] = ()
-
-    def of(self, part: Part) -> str | None:
-        """None where the part's own label will do. A swept option is shown even at its default."""
-        swept = [key.lower().replace("-", "_") for key in self.swept]
-        if self.label is None:
-            return part.label_with(swept) if swept else None
-        if "none" in (part.name, str(self.label).strip().lower() or "none"):
-            raise InputError("'none' takes no label, and is not one")
-        own = [part.name] * ("name" in swept) + list(filter(None, [part.typed(swept)]))
-        return " ".join([str(self.label), *own, *["(grey)"] * getattr(part, "grey", False)])
-
-
-def _values(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
-
-
 def check_size(study: Study) -> None:
     """Refuse an oversized or ambiguous study before anything is expanded or loaded."""
 
     def count(choices: Sequence[Choice]) -> int:
         return sum(
-            math.prod(len(_values(v)) for v in c.values()) if isinstance(c, dict) else 1 for c in choices
+            math.prod(len(as_list(v)) for v in c.values()) if isinstance(c, dict) else 1 for c in choices
         )
 
     sizes = (
@@ -210,35 +166,6 @@ def certifier_of(study: Study, task: Task) -> Certifier | None:
     return certifier
 
 
-def _namesakes(parts: Iterable[Part | None]) -> dict[int, int]:
-    """By `id`, a number that tells apart different parts of one name and options. A built-in one is 0."""
-    numbers: dict[int, int] = {}
-    for group in grouped(filter(None, parts), lambda part: part.key).values():
-        ordered = sorted(group, key=lambda part: not part.built_in)
-        kinds = grouped(ordered, lambda part: (type(part), part.built_in or state_digest(part)))
-        numbers |= {id(part): number for number, alike in enumerate(kinds.values()) for part in alike}
-    return numbers
-
-
-def _labels(parts: Sequence[tuple[Part | None, Naming]]) -> dict[int, str]:
-    """By `id`, the names that a study gives."""
-    labelled = [(part, label) for part, naming in parts if part and (label := naming.of(part))]
-    everyone = labelled + [(part, part.label) for part, naming in parts if part and not naming.of(part)]
-    for label, own in grouped(everyone, lambda pair: pair[1]).items():
-        if len({part.key for part, _ in own}) > 1 and any(label == given for _, given in labelled):
-            raise InputError(f"several are labelled '{label}'; give each its own label")
-    return {id(part): label for part, label in labelled}
-
-
-def _unnamed(study: Study) -> dict[str, str]:
-    """An object from Python goes by its type, which may say nothing."""
-    return {
-        what: f"your {what}"
-        for what, (spec, *others) in (("model", study.models), ("data", study.data))
-        if not others and not spec.name and spec.label in _PLAIN_TYPES
-    }
-
-
 def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
     attacks = attacks_of(study, task) + corruptions_of(study, task)
     named = [
@@ -256,9 +183,9 @@ def list_jobs(index: int, study: Study, task: Task) -> list[Job]:
     if certifier:
         attacks += [(certifier, threat, Naming()) for threat in _threats(certifier, study, task)]
         defences = [certifier.defence] if smoothed else defences
-    numbers = _namesakes(attack for attack, *_ in attacks) | _namesakes(defences)
-    labels = _labels([(attack, naming) for attack, _, naming in attacks]) | _labels(named)
-    unnamed = _unnamed(study)
+    numbers = namesakes(attack for attack, *_ in attacks) | namesakes(defences)
+    labels = given_labels([(attack, naming) for attack, _, naming in attacks]) | given_labels(named)
+    unnamed = plain_names(study)
     models = [model.label for model in study.models]
     sources = study.sources
     if task.has_state and any(len(group) > 1 for group in sources.values()):

@@ -22,7 +22,7 @@ class StudyModel(ModelSpec):
     """A training recipe; the model is trained on the study's first data set and then evaluated."""
 
 
-def _each(value: Any) -> Any:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
@@ -53,7 +53,7 @@ def _plan(name: str) -> str:
     return name
 
 
-_Many = BeforeValidator(_each)
+_Many = BeforeValidator(as_list)
 
 
 class Study(Settings):
@@ -120,7 +120,7 @@ class Study(Settings):
             if isinstance(self.transfer, list)
             else [m.label for m in self.models] * self.transfer
         )
-        return {" + ".join(group): group for group in map(_each, named)}
+        return {" + ".join(group): group for group in map(as_list, named)}
 
     def locate(self, path: Path | str) -> Path:
         return Path(os.path.normpath(self.folder / Path(path).expanduser()))
