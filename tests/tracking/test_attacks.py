@@ -12,13 +12,13 @@ from feint.core.engine import Engine
 from feint.core.io.images import read_image
 from feint.core.randomness import Dice
 from feint.core.threats import Linf
-from feint.tracking import Box, Frame, TrackerAttack, View
+from feint.tracking import Box, Candidates, Frame, TrackerAttack, View
 from feint.tracking.attacks import ATTACKS
 from feint.tracking.attacks.generator import Generator
 from feint.tracking.attacks.view import Attacker
 from feint.tracking.models.correlation import Correlation
 from feint.tracking.models.mixformer import MixFormer
-from tests.tracking.toys import Centroid, Spotter, true_boxes, write_rows, write_sequence, write_video
+from tests.tracking.toys import Centroid, Spotter, draw, true_boxes, write_rows, write_sequence, write_video
 
 EPS = 10 / 255
 NAMES = [attack.name for attack in ATTACKS if attack.name != "none" and not issubclass(attack, Trained)]
@@ -266,3 +266,38 @@ def test_auto_on_boxes_alone_is_the_iou_attack(otb):
     auto, iou = evaluate(Centroid(), otb / "First", ["auto", "iou"]).summary.results
     assert auto.metrics["queries"].value > 0
     assert auto.metrics["success"] == iou.metrics["success"]
+
+
+class Rounded(Spotter):
+    """Its answers have the values of `precision`, and the type `given`."""
+
+    def __init__(self, precision, given):
+        super().__init__()
+        self.precision, self.given = precision, given
+
+    def detect(self, search, memory):
+        scores, boxes, _ = super().detect(search, memory)
+        return Candidates(*(each.to(self.precision).to(self.given) for each in (scores, boxes)))
+
+
+@pytest.mark.parametrize(
+    ("precision", "defence"), [(torch.half, None), (torch.bfloat16, "rtaa:steps=1"), (torch.double, None)]
+)
+def test_candidates_in_another_precision_count_as_their_values(otb, precision, defence):
+    own, plain = (
+        evaluate(Rounded(precision, given), otb / "First", "auto:steps=2", defence=defence)
+        for given in (precision, torch.float32)
+    )
+    assert values(own) == values(plain)
+    assert values(own)[0] < values(own, "clean_success")[0]
+
+
+def test_a_query_changes_nothing_outside_the_mask():
+    tracker, dice, boxes = Spotter(), Dice.of(0, ["clip"]), true_boxes(2)
+    mask = torch.zeros(1, 1, 96, 128, dtype=torch.bool)
+    mask[..., :48] = True
+    state, frame = tracker.start(Frame(draw(boxes[0])), Box(*boxes[0])), Frame(draw(boxes[1]))
+    view = View(Attacker(tracker, Engine(tracker), Linf(EPS, mask=mask), dice), frame, 1, state)
+    changes = dice.signs(6, *view.grid(32))[0] * EPS
+    real = [tracker.peek(state, view.applied(view.plus(change[None]))) for change in changes]
+    assert view.peek(changes).numpy() == pytest.approx(np.array(real), abs=0.01)

@@ -18,7 +18,7 @@ from feint.core.threats import Linf
 from feint.core.vision.boxes import from_centres, iou
 from feint.tracking.attacks.base import ATTACKS, Count, TrackerAttack
 from feint.tracking.attacks.view import View
-from feint.tracking.models.tracker import Candidates, CropTracker, SearchDefence, State
+from feint.tracking.models.tracker import Candidates, CropTracker, SearchDefence, State, candidates
 
 POSITIVE, NEGATIVE = 0.6, 0.3
 BOX_WEIGHT = 5
@@ -110,7 +110,7 @@ class RtaaDefence(SearchDefence):
     def _corrected(self, tracker: CropTracker, crops: Tensor, state: State) -> Tensor:
         steps = self.steps * (2 if _fresh(state.age + 1) else 1)
         objective = PseudoLabels(tracker, state, Dice.of(0, [state.age], crops.device).uniform(steps, 3)[0])
-        engine = Engine(tracker, "fp32").calling(lambda _, inputs: tracker.detect(inputs, state.memory))
+        engine = Engine(tracker, "fp32").calling(lambda _, inputs: candidates(tracker, inputs, state.memory))
         rule = ClippedDescent(self.gain / 255**2, self.reach / steps)
         threat = Linf(self.reach)
         return search(

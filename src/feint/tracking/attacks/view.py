@@ -217,7 +217,8 @@ class View:
             attacker.engine.cost.forward += len(changes)
         else:
             # A change no finer than the crop can be added after the resizing, which is then done once.
-            coarse = changes.shape[-1] < min(self.size, self.clean.shape[-1])
+            # A user's mask may be finer.
+            coarse = attacker.threat.mask is None and changes.shape[-1] < min(self.size, self.clean.shape[-1])
             crop, mask = self._cropped
 
             def call(network: Network, batch: Tensor) -> Candidates:

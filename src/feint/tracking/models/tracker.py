@@ -150,8 +150,8 @@ class CropTracker(Tracker):
 
     def forward(self, search: Tensor, state: State) -> Candidates:
         if isinstance(self.defence, SearchDefence):
-            return self.detect(self.defence.purify(self, search, state), state.memory)
-        return self.detect(self.filtered(search), state.memory)
+            return candidates(self, self.defence.purify(self, search, state), state.memory)
+        return candidates(self, self.filtered(search), state.memory)
 
     def filtered(self, crops: Tensor) -> Tensor:
         """Crops after the input defence, if there is one."""
@@ -188,6 +188,12 @@ class CropTracker(Tracker):
         if box is None:
             return NAN_BOX, replace(state, age=state.age + 1)
         return self.reported(box), self.advance(replace(state, box=box, age=state.age + 1), frame, found)
+
+
+def candidates(tracker: CropTracker, search: Tensor, memory: Any) -> Candidates:
+    """`detect` with its scores and boxes in float32: half precision cannot hold a place in a frame."""
+    found = tracker.detect(search, memory)
+    return found._replace(scores=found.scores.float(), boxes=found.boxes.float())
 
 
 @lru_cache
