@@ -1,7 +1,8 @@
 import pytest
+from safetensors.torch import load_file
 
 import feint
-from tests.tracking.toys import Centroid, Spotter, write_sequence
+from tests.tracking.toys import Centroid, Spotter, true_boxes, write_rows, write_sequence
 
 OPTIONS = {"eps": "10/255", "precision": "fp32"}
 
@@ -34,3 +35,13 @@ def test_what_cannot_be_trained_is_refused(clips, tmp_path):
         feint.train(Centroid(), clips, out=tmp_path / "a")
     with pytest.raises(feint.InputError, match="csa needs a generator"):
         feint.evaluate(Spotter(), clips, "csa")
+
+
+def test_annotated_sequences_can_be_trained_on_whatever_is_noted_of_them(tmp_path):
+    data = write_sequence(tmp_path / "VOT2016/clip", "vot", frames=4)
+    run = feint.train(Spotter(), data, "noise", epochs=2, out=tmp_path / "run", **OPTIONS)
+    moved = load_file(run / "model.safetensors")["filters.weight"] - Spotter().filters.weight
+    assert 0 < moved.abs().max() < 0.01
+    write_rows(data / "groundtruth.txt", true_boxes(1))
+    with pytest.raises(feint.InputError, match="a box for every frame"):
+        feint.train(Spotter(), data, "noise", out=tmp_path / "other", **OPTIONS)

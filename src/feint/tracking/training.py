@@ -52,7 +52,7 @@ class ClipTraining(TrainingTask):
         super().__init__(task, model, data, recipe)
         if not isinstance(model, CropTracker):
             raise InputError("training needs gradients; subclass feint.tracking.CropTracker")
-        if data.notes:
+        if not data.labelled:
             raise InputError("training needs a box for every frame; give annotated sequences")
         lengths = [len(data.clip(position).regions) for position in range(min(len(data.ids), 100))]
         self.repeats = max(min(int(np.mean(lengths)) // SEARCHES, EPOCH_VISITS // len(data.ids)), 1)
