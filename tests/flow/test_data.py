@@ -323,3 +323,11 @@ def test_a_4k_pair_and_options_without_effect_are_refused(tmp_path):
     for option in ({"split": "val"}, {"box": "1,2,3,4"}):
         with pytest.raises(InputError, match=f"--{next(iter(option))}"):
             opened(tmp_path, **option)
+
+
+def test_a_mask_may_be_named_from_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    mask = np.tri(8, dtype=np.uint8)
+    write_picture(tmp_path / "mask.png", mask)
+    assert np.array_equal(selected("~/mask.png", opened((torch.zeros(3, 8, 8),) * 2).read(0)), mask)

@@ -1,5 +1,7 @@
 import copy
 import importlib.util
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ from feint.flow.metrics.measures import accuracy
 from feint.flow.models.base import FAITHFUL, THROUGH
 from feint.flow.models.correlation import Pyramid
 from feint.flow.models.ppac import Refiner, flow_and_confidence
-from feint.flow.models.zoo import import_ptlflow
+from feint.flow.models.zoo import Zoo, import_ptlflow
 from tests.flow.scenes import MOTION, Linear, moving, true_flow
 from tests.parity import seeded_normal
 
@@ -250,3 +252,10 @@ def test_an_onnx_file_is_attacked_like_its_module(tmp_path):
     torch.onnx.export(copy.deepcopy(Linear()), frames, tmp_path / "flow.onnx", dynamo=False)
     run = feint.evaluate(str(tmp_path / "flow.onnx"), frames, "fgsm", eps=0.01, task="flow")
     assert run.metrics["target_shift"].value == pytest.approx(2, rel=1e-3)
+
+
+def test_a_built_ptlflow_model_takes_no_options(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ptlflow", SimpleNamespace(BaseModel=nn.Identity))
+    assert isinstance(feint.load_model(nn.Identity(), task="flow"), Zoo)
+    with pytest.raises(InputError, match="iterations"):
+        feint.load_model(nn.Identity(), task="flow", options={"iterations": 4})

@@ -73,7 +73,7 @@ class FlowAttack(Attack):
         return {name: each.path for name, text in named.items() if isinstance(each := region(text), Masks)}
 
     def beside(self, folder: Path) -> Self:
-        moved = {name: str(folder / path.expanduser()) for name, path in self._masks().items()}
+        moved = {name: str(folder / path) for name, path in self._masks().items()}
         return self if folder == Path() else self.model_copy(update=moved)
 
     def files(self) -> list[Path]:

@@ -92,7 +92,7 @@ def region(text: str) -> Box | Labelled | Masks:
     if ids.keys() >= set(names):
         return Labelled(tuple((ids[name], term[2]) for name, term in zip(names, terms, strict=True) if term))
     if re.search(r"[/\\]", text) or Path(text).suffix.lower() in SUFFIXES or (text and Path(text).is_dir()):
-        return Masks(Path(text))
+        return Masks(Path(text).expanduser())
     if text.lower() in ("zero", "negated"):
         raise InputError(f"this names a part of the frame; to aim at a flow, write towards={text.lower()}")
     raise unknown("category or class", next((name for name in names if name not in ids), "") or text, ids)

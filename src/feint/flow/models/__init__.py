@@ -91,6 +91,7 @@ def _wrapped(spec: ModelSpec) -> FlowModel:
     if type(network).__module__ == "torchvision.models.optical_flow.raft":  # a subclass is the user's own
         return Raft(network, _options(_RaftOptions, spec).iterations)
     if _is_a(network, "ptlflow", "BaseModel"):
+        _options(Settings, spec)
         return Zoo(network)
     if isinstance(network, Path):
         network = load_onnx(network)
