@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -12,6 +12,7 @@ from feint.core.figures import Strip
 from feint.core.summary import STORE_FILE, Cost
 from feint.core.task import Record
 
+KEPT_TEXT = 4 * 2**20  # of records that stay decoded, which then take about ten times as much memory
 _SCHEMA = """
 CREATE TABLE IF NOT EXISTS records (
     job TEXT, example TEXT, position INTEGER, record TEXT, PRIMARY KEY (job, example)
@@ -55,6 +56,8 @@ class Store:
     def __init__(self, folder: Path | None) -> None:
         self._database = sqlite3.connect(folder / STORE_FILE if folder else "")  # "" is a temporary file
         self._database.executescript(_SCHEMA)
+        self._decoded: dict[str, list[Record]] = {}
+        self._room = KEPT_TEXT
 
     @classmethod
     def copy_of(cls, folder: Path) -> Self:
@@ -67,12 +70,18 @@ class Store:
     def close(self) -> None:
         self._database.close()
 
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        self._decoded, self._room = {}, KEPT_TEXT
+        with self._database:
+            yield
+
     def add(self, part: ShardResult) -> None:
         strips = [strip.model_dump() for strip in part.strips]
         texts = json.dumps(part.examples), part.digest, json.dumps(part.warnings), json.dumps(strips)
         cost = part.cost.seconds, part.cost.forward, part.cost.backward
         rows = zip(part.examples, part.positions, part.records, strict=not part.inconclusive)
-        with self._database:
+        with self._writing():
             self._database.execute(
                 "INSERT INTO parts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 (part.job, part.positions[0], *texts, part.inconclusive, *cost, part.precision),
@@ -90,13 +99,13 @@ class Store:
         rows = [
             (json.dumps(change(record)), job, json.dumps(record["example"])) for record in self.records(job)
         ]
-        with self._database:
+        with self._writing():
             self._database.executemany("UPDATE records SET record = ? WHERE job = ? AND example = ?", rows)
             update = "UPDATE parts SET warnings = json_insert(warnings, '$[#]', ?) WHERE job = ?"
             self._database.execute(update, (warning, job))
 
     def forget(self, job: str) -> None:
-        with self._database:
+        with self._writing():
             for table in ("records", "parts"):
                 self._database.execute(f"DELETE FROM {table} WHERE job = ?", (job,))
 
@@ -104,6 +113,16 @@ class Store:
         return not self._database.execute("SELECT 1 FROM parts LIMIT 1").fetchone()
 
     def records(self, job: str) -> Iterator[Record]:
+        """Jobs that fit are decoded once. Each reader gets its own records, but not their nested values."""
+        if job not in self._decoded:
+            query = "SELECT total(length(record)) FROM records WHERE job = ?"
+            (size,) = self._database.execute(query, (job,)).fetchone()
+            if size > self._room:
+                return self._read(job)
+            self._decoded[job], self._room = list(self._read(job)), self._room - size
+        return map(dict, self._decoded[job])
+
+    def _read(self, job: str) -> Iterator[Record]:
         query = "SELECT record FROM records WHERE job = ? ORDER BY position"
         return (json.loads(text) for (text,) in self._database.execute(query, (job,)))
 
