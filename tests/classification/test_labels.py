@@ -18,9 +18,10 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms.functional import to_tensor
 
 import feint
-from feint.classification.data.labels import imagenet_classes, match_classes, read_classes, wordnet_ids
+from feint.classification.data.labels import imagenet_classes, match_classes, wordnet_ids
 from feint.classification.data.layouts import open_images
 from feint.classification.task import TASK
+from feint.core.io.class_files import read_classes
 from feint.core.specs import DataSpec
 
 

@@ -71,6 +71,12 @@ class DenseData(Data):
             assert isinstance(model, DenseModel)
             return model.probed(self._pixels(position)[0])
 
+    def checked_outputs(self, count: int) -> int:
+        """The model's number of outputs, if it has a name for each or for none."""
+        if (classes := self.model.classes) and len(classes) != count:
+            raise InputError(f"the model has {count} outputs, but {len(classes)} class names")
+        return count
+
     @abstractmethod
     def truth(self, position: int, size: Size, shrunk: Size) -> Truth:
         """For a photo of `size`, in the pixels of its `shrunk` form."""

@@ -1,8 +1,7 @@
 """Loading from transformers, torchvision and ONNX files."""
 
 import ast
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -10,12 +9,13 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch import nn
 
-from feint.core.errors import InputError, import_extra, unknown
+from feint.core.errors import InputError, import_extra
 from feint.core.hugging_face import without_load_report
+from feint.core.io.class_files import stated_classes
 from feint.core.io.images import to_image, to_tensor
-from feint.core.io.weights import load_weights, read_weights
+from feint.core.io.published import fetching, torchvision_weights
+from feint.core.io.weights import with_weights
 from feint.core.onnx.graph import load_onnx
 from feint.core.onnx.images import ImageGraph
 from feint.core.onnx.reference import compare_with_onnxruntime
@@ -25,25 +25,6 @@ from feint.core.vision.preprocessing import probe_photo
 from feint.dense.model import STATE_NORMALISATION, DenseModel, FixedSize, Size
 
 PROBE_SIZE = (320, 480)
-
-
-def with_weights(network: nn.Module, spec: ModelSpec) -> nn.Module:
-    if spec.weights is not None:
-        load_weights(network, read_weights(spec.weights), spec.weights)
-    return network
-
-
-@contextmanager
-def _loading(spec: ModelSpec) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except (OSError, ValueError, ImportError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"cannot load '{spec.label}' ({cause}); check the name and the connection"
-        ) from error
 
 
 @cache
@@ -83,7 +64,7 @@ def from_transformers(model: DenseModel, spec: ModelSpec, kinds: dict[str, str],
         raise InputError(
             "a transformers model needs its processor: save both in a folder, and give hf:FOLDER"
         )
-    with _loading(spec), without_load_report(transformers):
+    with fetching(spec.label), without_load_report(transformers):
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         if named:
             automatic = next(kind for ending, kind in kinds.items() if architecture(name).endswith(ending))
@@ -95,7 +76,7 @@ def from_transformers(model: DenseModel, spec: ModelSpec, kinds: dict[str, str],
                     f"'{spec.label}' has untrained layers, such as {min(loading['missing_keys'])}"
                 )
             model.network = with_weights(
-                (network if pretrained else type(network)(network.config)).float(), spec
+                (network if pretrained else type(network)(network.config)).float(), spec.weights
             )
         else:
             model.network = spec.model
@@ -116,30 +97,30 @@ def from_transformers(model: DenseModel, spec: ModelSpec, kinds: dict[str, str],
     return processor
 
 
-def torchvision_names(package: str) -> list[str]:
+def names_one(model: str, kinds: dict[str, str], package: str) -> bool:
+    """Whether a MODEL string is a checkpoint of one of `kinds`, or a model in torchvision's `package`."""
+    source, _, name = model.partition(":")
+    if source.lower() == "hf":
+        return architecture(name).endswith(tuple(kinds))
     from torchvision import models
 
-    return models.list_models(getattr(models, package))
+    return name.partition(".")[0] in models.list_models(getattr(models, package))
 
 
-def from_torchvision(
-    spec: ModelSpec, pretrained: bool, classes: int | None, **options: Any
-) -> tuple[Any, Any]:
+def from_torchvision(spec: ModelSpec, pretrained: bool, **options: Any) -> tuple[Any, Any]:
     """The network, and the published weights' description."""
     from torchvision import models
 
     name, _, version = spec.model.partition(":")[2].partition(".")
-    versions = models.get_model_weights(name).__members__
-    if (weights := versions.get(version.upper() or "DEFAULT")) is None:
-        raise unknown(f"weights for {name}:", version, versions)
-    count = classes or len(weights.meta["categories"])
+    weights = torchvision_weights(name, version)
+    count = len(stated_classes(spec.classes) or weights.meta["categories"])
     if pretrained and spec.weights is None:
         if count != len(weights.meta["categories"]):
             raise InputError(f"'{spec.label}' has no trained head for the {count} classes in --classes")
-        with _loading(spec):
+        with fetching(spec.label):
             return models.get_model(name, weights=weights), weights
     network = models.get_model(name, weights_backbone=None, num_classes=count, **options)
-    return with_weights(network, spec), weights
+    return with_weights(network, spec.weights), weights
 
 
 def onnx_signature(model: object) -> tuple[int, dict[str, Any]]:
@@ -175,5 +156,5 @@ def from_onnx(model: DenseModel, spec: ModelSpec, *, known_input: bool) -> Image
     model.statistics, model.input_size = spec.normalize or None, network.size and FixedSize(network.size)
     probe = probe_photo(*(network.size or spec.size or (256, 256)))[None, : network.in_channels]
     compare_with_onnxruntime(network.graph, spec.model, network.arranged(model.normalised(probe)))
-    with_weights(network, spec)
+    with_weights(network, spec.weights)
     return network

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from feint.core.engine.devices import device_of
 from feint.core.errors import InputError
-from feint.core.io.class_files import read_classes
+from feint.core.io.class_files import stated_classes
 from feint.core.onnx.images import ImageGraph
 from feint.core.specs import ModelSpec
 
@@ -65,7 +65,7 @@ class DenseModel(nn.Module):
 
     def configure(self, spec: ModelSpec) -> None:
         """Take on what the user stated."""
-        self.classes = stated_classes(spec) or self.classes
+        self.classes = stated_classes(spec.classes) or self.classes
         if spec.normalize is not None:
             self.statistics = spec.normalize or None
         if spec.size is not None:
@@ -89,9 +89,3 @@ class FixedSize:
 
     def __call__(self, _: Size, /) -> Size:
         return self.size
-
-
-def stated_classes(spec: ModelSpec) -> Sequence[str] | None:
-    return (
-        spec.classes if spec.classes is None or isinstance(spec.classes, list) else read_classes(spec.classes)
-    )

@@ -11,7 +11,7 @@ from feint.detection.attacks.objectives import training_loss
 from feint.detection.data.annotations import Objects
 from feint.detection.data.boxes import Boxes
 from feint.detection.models import Detector
-from feint.detection.models.base import Output
+from feint.detection.models.base import ABSENT, Output
 
 
 class DetectorTraining(DenseTraining):
@@ -27,7 +27,7 @@ class DetectorTraining(DenseTraining):
     def example_loss(self, output: Output, truth: Objects) -> Tensor:
         # A class that the data does not annotate is not known to be absent.
         unscored = ~self.data.scored.to(output.logits.device)
-        return training_loss(output._replace(logits=output.logits.masked_fill(unscored, -40)), truth)
+        return training_loss(output._replace(logits=output.logits.masked_fill(unscored, ABSENT)), truth)
 
 
 training_task = DetectorTraining

@@ -6,9 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from feint.core.errors import InputError, unknown
-from feint.core.io.class_files import numbered_names, read_classes
-
-__all__ = ["class_number", "imagenet_classes", "match_classes", "read_classes", "wordnet_ids"]
+from feint.core.io.class_files import numbered_names
 
 WITH_BACKGROUND = 1001
 """TensorFlow's ImageNet models have this many outputs: a background class, and then the usual ones."""

@@ -1,7 +1,5 @@
 """Classifiers from transformers."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +14,8 @@ from feint.classification.models.pipeline import measured, measured_geometry
 from feint.classification.models.zero_shot import ZeroShot, prompts_for
 from feint.core.errors import InputError, import_extra
 from feint.core.hugging_face import without_load_report
+from feint.core.io.published import fetching
+from feint.core.io.weights import with_weights
 
 _ZERO_SHOT = ("clip", "metaclip_2", "siglip", "siglip2")
 
@@ -34,20 +34,9 @@ class _Processor:
         return torch.as_tensor(output["pixel_values"][0])
 
 
-@contextmanager
-def _loading(transformers: Any, request: Request) -> Iterator[None]:
-    try:
-        with without_load_report(transformers):
-            yield
-    except InputError:
-        raise
-    except (OSError, ValueError, ImportError) as error:
-        raise request.unavailable(error) from error
-
-
 def from_transformers(name: str, request: Request) -> Classifier:
     transformers, spec = import_extra("transformers", "hf"), request.spec
-    with _loading(transformers, request):
+    with fetching(spec.model, or_weights=True), without_load_report(transformers):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         declared = getattr(processor, "image_mean", ()), getattr(processor, "image_std", ())
@@ -63,7 +52,7 @@ def from_transformers(name: str, request: Request) -> Classifier:
             model.classes = names
         else:
             network = _with_head(transformers, name, config, request)
-            model = pipeline.classifier(request.with_weights(network), geometry, spec.model)
+            model = pipeline.classifier(with_weights(network, spec.weights), geometry, spec.model)
             model.classes = _class_names(network.config)
     patches = hasattr(getattr(config, "vision_config", config), "patch_size")
     if spec.size and geometry and spec.size != geometry.size and patches:

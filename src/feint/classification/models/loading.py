@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from feint.classification.data.labels import read_classes
 from feint.classification.models.classifier import Classifier, Statistics
 from feint.classification.models.hugging_face import from_transformers
 from feint.classification.models.named import Request, from_fan, from_timm, from_torchvision
@@ -12,6 +11,7 @@ from feint.classification.models.outputs import Outputs
 from feint.classification.models.own import from_callable, from_onnx
 from feint.classification.models.zero_shot import ZeroShot
 from feint.core.errors import InputError
+from feint.core.io.class_files import stated_classes
 from feint.core.notes import add_note, notes_of
 from feint.core.specs import ModelSpec
 from feint.core.vision.preprocessing import Preprocessing
@@ -45,7 +45,7 @@ def load_classifier(
     Only for `training` may that head be new. A zero-shot model without classes asks for `data_classes`.
     """
     options = Options.parse(spec.options, "--model-option")
-    classes = read_classes(spec.classes) if isinstance(spec.classes, Path) else spec.classes
+    classes = stated_classes(spec.classes)
     if isinstance(spec.model, str):
         source, colon, name = spec.model.partition(":")
         request = Request(spec, options, classes, training, data_classes)

@@ -12,7 +12,8 @@ from feint.classification.models.classifier import Classifier
 from feint.classification.models.options import Options
 from feint.classification.models.pipeline import Pipeline
 from feint.core.errors import InputError, unknown
-from feint.core.io.weights import load_weights, read_weights
+from feint.core.io.published import fetching, torchvision_weights, unavailable
+from feint.core.io.weights import load_weights, read_weights, with_weights
 from feint.core.specs import IMAGENET, ModelSpec
 from feint.core.vision.preprocessing import Preprocessing
 
@@ -49,17 +50,6 @@ class Request:
                 "in --classes would be untrained; leave --classes out, or train it with `feint train`"
             )
 
-    def with_weights(self, network: nn.Module) -> nn.Module:
-        if self.spec.weights is not None:
-            load_weights(network, read_weights(self.spec.weights), self.spec.weights)
-        return network
-
-    def unavailable(self, error: Exception) -> InputError:
-        cause = str(error).strip().partition("\n")[0]
-        return InputError(
-            f"cannot load '{self.spec.model}' ({cause}); check the name and the connection, or give --weights"
-        )
-
 
 def from_timm(name: str, request: Request) -> Classifier:
     import timm
@@ -76,7 +66,7 @@ def from_timm(name: str, request: Request) -> Classifier:
     try:
         network = timm.create_model(name, **options)
     except Exception as error:  # the hub's client has errors of many unrelated types
-        raise request.unavailable(error) from error
+        raise unavailable(request.spec.model, error, or_weights=True) from error
     names, trained = network.pretrained_cfg.get("label_names"), network.pretrained_cfg["num_classes"]
     if request.published:
         embeds = ":" not in name and not names and trained in _EMBEDDING_WIDTHS
@@ -91,7 +81,7 @@ def from_timm(name: str, request: Request) -> Classifier:
         squash=config["crop_mode"] == "squash",
     )
     pipeline = Pipeline(timm.data.create_transform(**config), (config["mean"], config["std"]))
-    model = pipeline.classifier(request.with_weights(network), geometry, request.spec.model)
+    model = pipeline.classifier(with_weights(network, request.spec.weights), geometry, request.spec.model)
     model.classes = names or imagenet_classes(network.num_classes)
     return model
 
@@ -102,16 +92,12 @@ def from_torchvision(name: str, request: Request) -> Classifier:
     architecture, _, version = name.partition(".")
     if architecture not in (known := models.list_models(models)):
         raise unknown("torchvision model", architecture, known)
-    versions = models.get_model_weights(architecture).__members__
-    if (weights := versions.get(version.upper() or "DEFAULT")) is None:
-        raise unknown(f"weights for {architecture}:", version, versions)
+    weights = torchvision_weights(architecture, version)
     preset, count = weights.transforms(), len(request.classes or weights.meta["categories"])
     if request.published:
         request.require_head(len(weights.meta["categories"]))
-        try:
+        with fetching(request.spec.model, or_weights=True):
             network = models.get_model(architecture, weights=weights)
-        except OSError as error:
-            raise request.unavailable(error) from error
         resize_head(network, count)
     else:
         network = _torchvision_architecture(architecture, count, preset.crop_size[0], request)

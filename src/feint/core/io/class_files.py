@@ -30,6 +30,11 @@ def read_classes(path: Path) -> list[str]:
     return names
 
 
+def stated_classes(given: Path | list[str] | None) -> list[str] | None:
+    """`--classes`, which is a file or the names themselves."""
+    return read_classes(given) if isinstance(given, Path) else given
+
+
 def _from_table(lines: list[str]) -> list[str] | None:
     """The names beside a column of numbers, which may be under a title and a header."""
     for start in range(min(len(lines) - 1, 5)):

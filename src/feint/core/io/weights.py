@@ -202,6 +202,12 @@ def load_weights(network: nn.Module, weights: Mapping[str, Tensor], source: obje
         add_note(network, note)
 
 
+def with_weights(network: nn.Module, path: Path | None) -> nn.Module:
+    if path is not None:
+        load_weights(network, read_weights(path), path)
+    return network
+
+
 def _renamed(given: dict[str, Tensor], expected: Iterable[str], selector: str) -> dict[str, Tensor]:
     """`given` under the network's own keys, if one prefix of its keys leads to all of those."""
     plain = {key: _WRAPPED.sub("", key) for key in expected}

@@ -21,9 +21,7 @@ ASPECT_SLACK = 0.02
 class Boxes(DenseData):
     def __init__(self, listing: Listing, model: Detector, order: str | None) -> None:
         super().__init__(listing, model, order)
-        self.outputs = self.output(0).logits.shape[2]
-        if model.classes and len(model.classes) != self.outputs:
-            raise InputError(f"the model has {self.outputs} outputs, but {len(model.classes)} class names")
+        self.outputs = self.checked_outputs(self.output(0).logits.shape[2])
         self.to_output = self._mapping(order)
         self.names = dict(enumerate(model.classes or map(str, range(self.outputs))))
         """The outputs that are scored. A class that the data does not annotate cannot be right or wrong."""

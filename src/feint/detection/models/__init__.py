@@ -12,7 +12,6 @@ from feint.core.errors import InputError
 from feint.core.parts import Number, Settings
 from feint.core.specs import ModelSpec
 from feint.dense import libraries
-from feint.dense.model import stated_classes
 from feint.detection.models.base import Detector
 from feint.detection.models.library_detectors import TorchvisionDetector, TransformersDetector
 from feint.detection.models.yolo import Layout, Yolo
@@ -38,10 +37,7 @@ class Options(Settings):
 
 def is_detector(model: object) -> bool:
     if isinstance(model, str):
-        source, _, name = model.partition(":")
-        if source.lower() == "hf":
-            return libraries.architecture(name).endswith(tuple(_KINDS))
-        return name.partition(".")[0] in libraries.torchvision_names("detection")
+        return libraries.names_one(model, _KINDS, "detection")
     kind = source_class(model)
     stock = kind.startswith(("torchvision.models.detection", *_YOLO_SOURCES)) or kind.endswith(tuple(_KINDS))
     stock = stock and "Classif" not in kind and getattr(model, "task", None) != "classify"
@@ -81,14 +77,10 @@ def _refuse(spec: ModelSpec, because: str) -> None:
 
 def _from_torchvision(spec: ModelSpec, options: Options) -> Detector:
     if not isinstance(spec.model, str):
-        model = TorchvisionDetector(spec.model)
-    else:
-        classes = stated_classes(spec)
-        network, weights = libraries.from_torchvision(
-            spec, options.pretrained, len(classes) if classes else None
-        )
-        model = TorchvisionDetector(network)
-        model.classes = weights.meta["categories"]
+        return TorchvisionDetector(spec.model)
+    network, weights = libraries.from_torchvision(spec, options.pretrained)
+    model = TorchvisionDetector(network)
+    model.classes = weights.meta["categories"]
     return model
 
 

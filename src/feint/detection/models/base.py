@@ -11,6 +11,7 @@ from feint.core.errors import InputError
 from feint.dense.model import DenseModel
 
 MOST_CANDIDATES = 30_000  # that go into non-maximum suppression
+ABSENT = -40.0  # the logit of a class that a candidate cannot have
 
 
 class Candidates(NamedTuple):

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from feint.core.attacks.bpda import Undetached
 from feint.detection.models.base import (
+    ABSENT,
     Candidates,
     Detector,
     from_centres,
@@ -17,8 +18,6 @@ from feint.detection.models.base import (
     rows_of,
     softmax_log_odds,
 )
-
-_NEVER = -40.0  # the logit of the background, which is no detection
 
 
 class TorchvisionDetector(Detector):
@@ -31,7 +30,7 @@ class TorchvisionDetector(Detector):
         most = max(len(logits) for _, logits in found)  # the number of proposals varies
         boxes, logits = (
             torch.stack([F.pad(each[part], (0, 0, 0, most - len(each[part])), value=fill) for each in found])
-            for part, fill in enumerate((0, _NEVER))
+            for part, fill in enumerate((0, ABSENT))
         )
         return Candidates(boxes, logits), detections
 
@@ -77,7 +76,8 @@ class TorchvisionDetector(Detector):
 
 
 def _foreground(logits: Tensor) -> Tensor:
-    return F.pad(softmax_log_odds(logits)[:, 1:], (1, 0), value=_NEVER)
+    """The background, which comes first, is no detection."""
+    return F.pad(softmax_log_odds(logits)[:, 1:], (1, 0), value=ABSENT)
 
 
 class TransformersDetector(Detector):

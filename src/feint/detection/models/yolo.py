@@ -10,12 +10,11 @@ from torch.nn import functional as F
 from feint.core.errors import InputError
 from feint.core.io.images import size_of, to_tensor
 from feint.dense.model import Size
-from feint.detection.models.base import Candidates, Detector, from_centres, log_odds, rows_of
+from feint.detection.models.base import ABSENT, Candidates, Detector, from_centres, log_odds, rows_of
 
 Layout = Literal["v8", "v5", "end-to-end"]
 GREY, STRIDE = 114 / 255, 32
 MOST_END_TO_END = 1000  # rows; a dense head has more
-_ABSENT = -40.0  # the logit of a class that a row does not report
 
 
 class Yolo(Detector):
@@ -70,7 +69,7 @@ class Yolo(Detector):
         if self.layout == "end-to-end":
             if not count:
                 raise InputError("an end-to-end detector does not show its number of classes; give --classes")
-            absent = output.new_full((*output.shape[:2], count), _ABSENT)
+            absent = output.new_full((*output.shape[:2], count), ABSENT)
             return Candidates(
                 output[..., :4], absent.scatter(2, output[..., 5:6].long(), log_odds(output[..., 4:5]))
             )

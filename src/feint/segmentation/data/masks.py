@@ -48,9 +48,7 @@ class Masks(DenseData):
     ) -> None:
         super().__init__(listing, model, order)
         first = self.output(0)
-        self.outputs = first.shape[1]
-        if model.classes and len(model.classes) != self.outputs:
-            raise InputError(f"the model has {self.outputs} outputs, but {len(model.classes)} class names")
+        self.outputs = self.checked_outputs(first.shape[1])
         self.names = list(model.classes or map(str, range(self.outputs)))
         if self.labelled:
             self.to_output = self._mapping(

@@ -13,7 +13,7 @@ from feint.core.io.weights import read_weights
 from feint.core.parts import Settings
 from feint.core.specs import ModelSpec
 from feint.dense import libraries
-from feint.dense.model import STATE_NORMALISATION, Size, stated_classes
+from feint.dense.model import STATE_NORMALISATION, Size
 from feint.segmentation.models.base import Score, Segmenter
 
 MODELS = {
@@ -46,10 +46,7 @@ class _ShortSide:
 
 def is_segmenter(model: object) -> bool:
     if isinstance(model, str):
-        source, _, name = model.partition(":")
-        if source.lower() == "hf":
-            return libraries.architecture(name).endswith(tuple(_KINDS))
-        return name.partition(".")[0] in libraries.torchvision_names("segmentation")
+        return libraries.names_one(model, _KINDS, "segmentation")
     kind = source_class(model)
     stock = kind.startswith("torchvision.models.segmentation") or kind.endswith(tuple(_KINDS))
     return stock or isinstance(model, Segmenter) or libraries.onnx_signature(model)[0] == 4
@@ -82,13 +79,9 @@ def load_segmenter(spec: ModelSpec) -> Segmenter:
 
 
 def _from_torchvision(model: Segmenter, spec: ModelSpec, options: Options) -> None:
-    classes = stated_classes(spec)
     auxiliary = spec.weights and any("aux_classifier." in key for key in read_weights(spec.weights))
     model.network, weights = libraries.from_torchvision(
-        spec,
-        options.pretrained,
-        len(classes) if classes else None,
-        **({"aux_loss": True} if auxiliary else {}),
+        spec, options.pretrained, **({"aux_loss": True} if auxiliary else {})
     )
     preset = weights.transforms()
     model.classes, model.statistics = weights.meta["categories"], (preset.mean, preset.std)
