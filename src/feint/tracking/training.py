@@ -71,7 +71,7 @@ class ClipTraining(TrainingTask):
         self, clip: Clip, attacker: Attacker, random: np.random.Generator, device: torch.device
     ) -> Visit:
         mirror = self.recipe.augment == "crop-flip" and random.random() < 0.5
-        seen = [(index, box) for index in range(len(clip.regions)) if (box := clip.box(index))]
+        seen = clip.sightings()
 
         def view(number: int) -> View:
             index, box = seen[random.integers(len(seen))]
@@ -94,14 +94,7 @@ class ClipTraining(TrainingTask):
 
     def validate(self, shard: Shard, attack: Attack, threat: Threat) -> list[Record]:
         """One pass over the start of each clip."""
-        clip = self.data.clip(*shard.positions)
-        assert not isinstance(clip.source, Path)
-        short = replace(
-            clip,
-            benchmark="own",
-            source=clip.source[:VALIDATION_FRAMES],
-            regions=clip.regions[:VALIDATION_FRAMES],
-        )
+        short = replace(self.data.clip(*shard.positions).beginning(VALIDATION_FRAMES), benchmark="own")
         return super().validate(replace(shard, data=Clips([short], {}), positions=[0]), attack, threat)
 
 

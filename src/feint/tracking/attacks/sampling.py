@@ -36,7 +36,7 @@ def frame_problems(shard: Shard, transform: Transform, threat: Threat) -> Iterat
     for row, position in enumerate(shard.positions):
         clip, dice = shard.data.clip(position), Dice.of(shard.seed, [row], shard.device)
         tracker, random = shard.model.suited(clip.benchmark), np.random.default_rng(dice.seeds.tolist())
-        seen = [(index, box) for index in range(len(clip.regions)) if (box := clip.box(index))]
+        seen = clip.sightings()
         if len(seen) < 2:
             raise InputError("training needs a box for every frame; give annotated sequences")
         place, crops = int(random.integers(1, len(seen))), isinstance(tracker, CropTracker)

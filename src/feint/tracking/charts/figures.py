@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feint.core.figures import Figure, Gallery, Lines, Radar, Series, Table, showing
+from feint.core.summary import Result
 from feint.core.task import Finished, Record
 from feint.tracking.charts.filmstrip import LEGEND
 from feint.tracking.metrics import onepass, vot
@@ -39,12 +40,16 @@ def runs_of(finished: Sequence[Finished]) -> list[Run]:
     """One tracker's: the clean one, then one for each attack."""
     return [
         Run("clean", max(finished, key=lambda each: each.result.n).records(), "clean_"),
-        *(Run(_label(each), _light(each.records())) for each in finished if each.result.attack != "none"),
+        *(
+            Run(label_of(each.result), _light(each.records()))
+            for each in finished
+            if each.result.attack != "none"
+        ),
     ]
 
 
-def _label(finished: Finished) -> str:
-    return f"{finished.result.attack}, {finished.result.budget}"
+def label_of(result: Result) -> str:
+    return f"{result.attack}, {result.budget}"
 
 
 def curves(runs: Sequence[Run]) -> Iterator[Lines]:
@@ -59,7 +64,7 @@ def figures(finished: Sequence[Finished]) -> list[Figure]:
         *_timelines(runs),
     ]
     strips = [
-        (rank, strip.model_copy(update={"title": f"{strip.title}: {_label(each)}", "facts": {}}))
+        (rank, strip.model_copy(update={"title": f"{strip.title}: {label_of(each.result)}", "facts": {}}))
         for each in finished
         for rank, strip in enumerate(each.strips)
     ]

@@ -11,7 +11,7 @@ from feint.core.grouping import grouped
 from feint.core.io.images import thumbnail
 from feint.core.summary import Result
 from feint.core.task import Finished
-from feint.tracking.charts.figures import Run, curves, runs_of
+from feint.tracking.charts.figures import Run, curves, label_of, runs_of
 from feint.tracking.charts.filmstrip import SIDE, draw_box
 from feint.tracking.metrics.records import METRICS
 
@@ -55,7 +55,7 @@ def _table(trackers: dict[str, list[Finished]], wanted: Sequence[str]) -> Table:
         shown = (METRICS[n].show(each.value) if (each := clean.get(f"clean_{n}")) else "" for n in names)
         rows.append([tracker, "none", *shown])
         rows += [
-            [tracker, f"{result.attack}, {result.budget}", *(cell(result, name) for name in names)]
+            [tracker, label_of(result), *(cell(result, name) for name in names)]
             for result in (each.result for each in own)
             if result.attack != "none"
         ]
@@ -81,9 +81,7 @@ def _one_frame(trackers: dict[str, list[Finished]]) -> Iterator[Gallery]:
     for sequence, own in grouped(seen, lambda pair: pair[1].title).items():
         facts, boxes = own[0][1].facts, {"no attack": {r.subject: strip.facts["clean"] for r, strip in own}}
         for result, strip in own:
-            boxes.setdefault(f"{result.attack}, {result.budget}", {})[result.subject] = strip.facts[
-                "attacked"
-            ]
+            boxes.setdefault(label_of(result), {})[result.subject] = strip.facts["attacked"]
         pictures = []
         for caption, answers in boxes.items():
             frame = Image.open(io.BytesIO(base64.b64decode(facts["image"].partition(",")[2])))

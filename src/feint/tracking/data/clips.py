@@ -58,6 +58,10 @@ class Clip:
         box = Box(*region) if len(region) == 4 else polygon_box(region)
         return box if box.width > 0 and box.height > 0 and not self._hidden(index) else None
 
+    def sightings(self) -> list[tuple[int, Box]]:
+        """The frames that show the target, and its box in each."""
+        return [(index, box) for index in range(len(self.regions)) if (box := self.box(index))]
+
     def _hidden(self, index: int) -> bool:
         if index == 0:
             return False

@@ -15,7 +15,7 @@ from feint.core.vision.boxes import Box
 from feint.tracking.data.frames import Colour, Frame, Window
 from feint.tracking.models.cvt import Backbone, Cached
 from feint.tracking.models.layers import Normalise, Perceptron, attend, required_weights, tokens_of
-from feint.tracking.models.tracker import MIN_SIDE, Candidates, CropTracker, State
+from feint.tracking.models.tracker import MIN_SIDE, Candidates, CropTracker, State, kept_inside
 
 GRID, BINS = 20, 4
 BASE = (64, 192, 384), (1, 4, 16)
@@ -178,8 +178,7 @@ class MixFormer(CropTracker):
         return super().window(box, factor, fill)._replace(trim=1)
 
     def settle(self, state: State, box: Box, merit: float) -> Box:
-        (left, width), (top, height) = map(_inside, box[:2], box[2:], state.frame_size)
-        return Box(left, top, width, height)
+        return kept_inside(box, state.frame_size, MIN_SIDE)
 
     def start(self, frame: Frame, box: Box) -> OnlineState:
         first = self._template(frame, box)
@@ -204,11 +203,6 @@ class MixFormer(CropTracker):
 
     def _template(self, frame: Frame, box: Box) -> Tensor:
         return self.filtered(frame.crop(self.template_window(frame, box), self.template_size))
-
-
-def _inside(first: float, length: float, limit: int) -> tuple[float, float]:
-    start, end = min(max(first, 0), limit - MIN_SIDE), min(max(first + length, MIN_SIDE), limit)
-    return start, max(end - start, MIN_SIDE)
 
 
 def load(spec: ModelSpec) -> MixFormer:

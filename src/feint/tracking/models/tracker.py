@@ -211,6 +211,17 @@ def truncated_mean(frame: Frame) -> Colour:
     return red, green, blue
 
 
+def kept_inside(box: Box, frame_size: tuple[int, int], min_side: int) -> Box:
+    """The part of `box` that is in the frame, with sides of at least `min_side`."""
+
+    def span(first: float, length: float, limit: int) -> tuple[float, float]:
+        start = min(max(first, 0), limit - min_side)
+        return start, max(min(first + length, limit) - start, min_side)
+
+    (left, width), (top, height) = map(span, box[:2], box[2:], frame_size)
+    return Box(left, top, width, height)
+
+
 def centred_window(x: float, y: float, side: int, fill: Colour) -> Window:
     """The window as the Siamese trackers place it."""
     return Window(math.floor(x - side / 2), math.floor(y - side / 2), side, fill)

@@ -13,7 +13,7 @@ from feint.core.specs import IMAGENET, ModelSpec
 from feint.core.vision.boxes import Box, from_centres
 from feint.tracking.data.frames import Colour, Frame, Window
 from feint.tracking.models.layers import GraphTracker, Normalise, from_graph, required_weights, tokens_of
-from feint.tracking.models.tracker import Candidates, State, hann
+from feint.tracking.models.tracker import Candidates, State, hann, kept_inside
 
 GRID = 16
 LOST_BELOW = 0.2
@@ -64,18 +64,11 @@ class VitTrack(GraphTracker):
     def settle(self, state: State, box: Box, merit: float) -> Box:
         if merit < LOST_BELOW:
             return state.box
-        left, top, width, height = map(math.floor, box)
-        (left, width), (top, height) = map(_inside, (left, top), (width, height), state.frame_size)
-        return Box(left, top, width, height)
+        return kept_inside(Box(*map(math.floor, box)), state.frame_size, MIN_SIDE)
 
 
 def _whole(box: Box) -> Box:
     return Box(int(box.left), int(box.top), max(int(box.width), MIN_SIDE), max(int(box.height), MIN_SIDE))
-
-
-def _inside(first: int, length: int, limit: int) -> tuple[int, int]:
-    start = min(max(first, 0), limit - MIN_SIDE)
-    return start, max(min(first + length, limit) - start, MIN_SIDE)
 
 
 def load(spec: ModelSpec) -> VitTrack:
