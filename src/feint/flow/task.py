@@ -25,7 +25,6 @@ from feint.core.specs import DataSpec, ModelSpec
 from feint.core.stats import Estimate, weighted_mean
 from feint.core.task import Defence, Finished, Record, Reweighted, Shard, ShardEvaluation, Task
 from feint.core.threats import Threat
-from feint.core.vision.label_maps import CATEGORIES
 from feint.flow.attacks import ATTACKS
 from feint.flow.attacks.base import FlowAttack
 from feint.flow.attacks.problem import LeftOut
@@ -50,7 +49,7 @@ def _crowded(folder: Path) -> bool:
 
 
 def _categories(record: Record) -> list[str]:
-    return [name for name in CATEGORIES if name != "void" and f"{name}_shift" in record]
+    return [name for name in scoring.SHOWN_CATEGORIES if f"{name}_shift" in record]
 
 
 class FlowTask(Task):
@@ -154,7 +153,8 @@ class FlowTask(Task):
     def reweighted(self, records: Sequence[Record], weights: np.ndarray) -> Reweighted:
         whole, by_pair = super().reweighted(records, weights)
         shown = {
-            name: [row for row, r in enumerate(records) if name in _categories(r)] for name in CATEGORIES
+            name: [row for row, record in enumerate(records) if f"{name}_shift" in record]
+            for name in scoring.SHOWN_CATEGORIES
         }
         by_category = {
             name: weighted_mean(weights[:, rows], [records[row][f"{name}_shift"] for row in rows])

@@ -1,16 +1,15 @@
 """The report's figures for one model on one data set."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from feint.core.figures import Bars, Figure, Gallery, Lines, Picture, Series, Strip, showing
 from feint.core.grouping import grouped
 from feint.core.task import Finished
-from feint.core.vision.label_maps import CATEGORIES
 from feint.flow.charts.pictures import CLEAN
 from feint.flow.metrics.detectors import DETECTORS
 from feint.flow.metrics.measures import HORIZON
-from feint.flow.metrics.records import METRICS, mean_of
+from feint.flow.metrics.records import METRICS, SHOWN_CATEGORIES, mean_shifts
 
 SHOWN_PAIRS = 2
 
@@ -70,21 +69,21 @@ def _galleries(shown: Sequence[Finished]) -> Iterator[Gallery]:
             yield Gallery(title=title, caption=caption + cut, strips=strips, wide=True)
 
 
+def category_bars(title: str, present: list[str], shifts: Iterable[tuple[str, dict[str, float]]]) -> Bars:
+    """`shifts` holds each series' label and its mean shift by category."""
+    return Bars(
+        title=title,
+        caption="Each category's mean over the pairs that show it.",
+        categories=present,
+        y_label="Shift from the clean flow (px)",
+        series=[Series(label=label, y=list(map(means.get, present))) for label, means in shifts],
+    )
+
+
 def _categories(shown: Sequence[Finished]) -> Iterator[Bars]:
-    tables = [(each, each.records()) for each in shown]
-    means = [{name: mean_of(records, f"{name}_shift") for name in CATEGORIES} for _, records in tables]
-    present = [name for name in CATEGORIES if name != "void" and any(each[name] for each in means)]
-    if present:
-        yield Bars(
-            title="Shift by category",
-            caption="Each category's mean over the pairs that show it.",
-            categories=present,
-            y_label="Shift from the clean flow (px)",
-            series=[
-                Series(label=_name(each, shown), y=[(found := row[name]) and found.value for name in present])
-                for each, row in zip(shown, means, strict=True)
-            ],
-        )
+    shifts = [(_name(each, shown), mean_shifts(each.records(), SHOWN_CATEGORIES)) for each in shown]
+    if present := [name for name in SHOWN_CATEGORIES if any(name in means for _, means in shifts)]:
+        yield category_bars("Shift by category", present, shifts)
 
 
 def _alpha_curves(attacked: Sequence[Finished]) -> Iterator[Lines]:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from feint.core.figures import Bars, Figure, Series, Table
+from feint.core.figures import Figure, Table
 from feint.core.grouping import grouped
 from feint.core.summary import Result
 from feint.core.task import Finished
-from feint.core.vision.label_maps import CATEGORIES
-from feint.flow.metrics.records import mean_of
+from feint.flow.charts.figures import category_bars
+from feint.flow.metrics.records import SHOWN_CATEGORIES, mean_shifts
 
 ALPHAS = (0, 10)
 
@@ -35,27 +35,19 @@ def _change(before: float | None, after: float | None) -> str:
 
 def _categories(finished: Sequence[Finished], about: str) -> Iterator[Figure]:
     places = {"target": "on the target", "off_target": "off the target"}
-    places |= {name: name for name in CATEGORIES if name != "void"}
+    places |= {name: name for name in SHOWN_CATEGORIES}
     shifts: dict[str, dict[float, dict[str, float]]] = {}
     for each in finished:
-        records = each.records()
-        found = {
-            shown: mean.value for name, shown in places.items() if (mean := mean_of(records, f"{name}_shift"))
-        }
+        found = {places[name]: mean for name, mean in mean_shifts(each.records(), list(places)).items()}
         shifts.setdefault(each.result.subject, {})[each.result.settings["alpha"]] = found
     pairs = {model: [own.get(alpha, {}) for alpha in ALPHAS] for model, own in shifts.items()}
     present = [name for name in places.values() if any(name in own[0] for own in pairs.values())]
-    yield Bars(
-        title=f"Shift by category: {about}",
-        caption="Each category's mean over the pairs that show it.",
-        categories=present,
-        y_label="Shift from the clean flow (px)",
-        series=[
-            Series(label=f"{model}, alpha {alpha}", y=list(map(found.get, present)))
-            for model, own in pairs.items()
-            for alpha, found in zip(ALPHAS, own, strict=True)
-        ],
-    )
+    series = [
+        (f"{model}, alpha {alpha}", found)
+        for model, own in pairs.items()
+        for alpha, found in zip(ALPHAS, own, strict=True)
+    ]
+    yield category_bars(f"Shift by category: {about}", present, series)
     yield Table(
         title=f"Change in the shift from alpha 0 to 10: {about}",
         header=["Model", *present],

@@ -41,7 +41,7 @@ class Pair:
     truth: Tensor | None = None
     """(1, 2, H, W), NaN where it is unknown."""
     labels: Tensor | None = None
-    """(1, H, W), as `labels.INSTANCES` describes."""
+    """(1, H, W), as `label_maps.INSTANCES` describes."""
 
     @property
     def size(self) -> Sequence[int]:
@@ -62,7 +62,7 @@ class Pairs(Data):
     """The height and width of the central part to read, if not all."""
 
     def __init__(self, ids: Sequence[str], labels: Labels, *, truth: bool) -> None:
-        self.ids, self.labels, self.has_truth = ids, labels, truth
+        self.ids, self.labels = ids, labels
         self.notes = [] if truth else [NO_TRUTH]
 
     @abstractmethod

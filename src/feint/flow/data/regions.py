@@ -12,6 +12,7 @@ from torch import Tensor
 
 from feint.core.errors import InputError, unknown
 from feint.core.io.images import SUFFIXES
+from feint.core.vision.boxes import Box
 from feint.core.vision.label_maps import CATEGORIES, INSTANCES, NamedLikeFrames, classes, read_mask
 from feint.flow.data.pairs import Pair, Pairs
 
@@ -19,13 +20,7 @@ _BOX = re.compile(r"[(\[]?\s*" + r"[,;\s]+".join([r"(-?\d+(?:\.\d*)?)"] * 4) + r
 _TERM = re.compile(r"\s*([a-z][a-z _-]*?)\s*(?:#\s*(\d+|largest))?\s*")
 
 
-@dataclass(frozen=True)
-class Box:
-    left: float
-    top: float
-    width: float
-    height: float
-
+class Rectangle(Box):
     def select(self, pair: Pair) -> Tensor:
         mask = pair.everywhere.logical_not()
         spans = ((self.top, self.height), (self.left, self.width))
@@ -77,13 +72,13 @@ def _listing(folder: Path, modified: int) -> NamedLikeFrames:
     return NamedLikeFrames(folder)
 
 
-def region(text: str) -> Box | Labelled | Masks:
+def region(text: str) -> Rectangle | Labelled | Masks:
     """``vehicle``, ``car+rider``, ``car#2``, ``vehicle#largest``, ``x,y,w,h``, or a mask file or folder."""
     if box := _BOX.fullmatch(text):
         left, top, width, height = map(float, box.groups())
         if min(width, height) <= 0:
             raise InputError(f"the box {text} is empty; give left, top, width and height")
-        return Box(left, top, width, height)
+        return Rectangle(left, top, width, height)
     terms = [_TERM.fullmatch(term) for term in text.lower().split("+")]
     names = [re.sub("[_-]", " ", term[1]) if term else "" for term in terms]
     ids: dict[str, Sequence[int]] = dict(CATEGORIES)

@@ -7,8 +7,10 @@ from feint.core.advice import doubtful, sound
 from feint.core.stats import Estimate, bootstrap, bootstrap_pooled, maximum
 from feint.core.summary import Metric
 from feint.core.task import Record
+from feint.core.vision.label_maps import CATEGORIES
 from feint.flow.metrics.detectors import DETECTORS
 
+SHOWN_CATEGORIES = [name for name in CATEGORIES if name != "void"]
 METRICS = {
     "target_shift": Metric(
         label="Target shift", better="lower", unit="px", relative=True, spoken="shift in the flow"
@@ -37,6 +39,11 @@ def mean_of(records: Sequence[Record], name: str) -> Estimate | None:
     """The mean over the pairs that have this figure."""
     values = [record[name] for record in records if name in record]
     return bootstrap(values) if values else None
+
+
+def mean_shifts(records: Sequence[Record], places: Sequence[str]) -> dict[str, float]:
+    """By category, ``target`` or ``off_target``, for those of `places` that some pair shows."""
+    return {name: mean.value for name in places if (mean := mean_of(records, f"{name}_shift"))}
 
 
 def summarise(records: Sequence[Record]) -> dict[str, Estimate]:
