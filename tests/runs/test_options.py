@@ -43,3 +43,10 @@ def test_a_count_that_would_exhaust_memory_is_refused(attack):
 def test_an_empty_list_of_classes_is_refused(model):
     with pytest.raises(feint.InputError, match="list of classes is empty"):
         feint.load_model(model, classes=[])
+
+
+def test_each_repeated_budget_is_read_by_itself(cli, model, photos, summary):
+    noise = "eval", model, photos, "--attack", "noise", "--norm", "l2"
+    cli(*noise, "--eps", "0", "--eps", "1", "--out", "run")
+    assert [result["eps"] for result in summary()["results"]] == [0, 1]
+    assert "decimal comma" in cli(*noise, "--eps", "0,5", "--eps", "0.25", status=2)

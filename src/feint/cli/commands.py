@@ -161,7 +161,12 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
         if value is not None and value is not False and value != ()
     }
     if isinstance(given.get("eps"), tuple):
-        given["eps"] = ",".join(given["eps"])
+        from feint.runs.study import split_budgets
+
+        try:
+            given["eps"] = [budget for text in given["eps"] for budget in split_budgets(text)]
+        except ValueError as error:
+            raise InputError(f"--eps {error}") from error
     if "options" in given:
         given["options"] = dict(pair.partition("=")[::2] for pair in given["options"])
     return {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}

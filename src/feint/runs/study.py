@@ -37,7 +37,7 @@ def _table(spec: type[Settings], key: str) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
-def _budgets(value: Any) -> Any:
+def split_budgets(value: Any) -> Any:
     if isinstance(value, str) and re.fullmatch(r"\s*(0,\d+[,; ]*)+|\s*\d+,0\d+\s*", value):
         whole, _, decimals = value.strip().partition(",")
         raise ValueError(
@@ -67,7 +67,7 @@ class Study(Settings):
     corruptions: Annotated[list[Any], _Many] = []  # noqa: RUF012
     mask: Any = None
     """A picture, or from Python an array, that is white where attacks may change pixels."""
-    eps: Annotated[list[Number], BeforeValidator(_budgets)] = []  # noqa: RUF012
+    eps: Annotated[list[Number], BeforeValidator(split_budgets)] = []  # noqa: RUF012
     norm: Annotated[Norm, BeforeValidator(lambda name: str(name).lower())] | None = None
     task: str | None = None
     limit: PositiveInt | None = None
