@@ -132,6 +132,10 @@ def attack(
         found, models = members[0][0], [each for _, each in members]
         if models[1:] and (found.has_state or any(each is not found for each, _ in members)):
             raise InputError("models that are attacked as one must be of one task, and not trackers")
+        if targets is not None and found.name != "classification":
+            raise InputError(
+                f"only a classifier takes a `target` for each image; leave it out in {found.name}"
+            )
         whole = ensemble(models, found.merged) if models[1:] else models[0]
         chosen = found.attacks.create(attack, **rest).beside(Path())
         return attacked(found, whole, chosen, study, images, labels, targets, wanted(progress))

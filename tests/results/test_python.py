@@ -89,3 +89,24 @@ def test_a_module_in_a_file_is_a_defence_that_takes_a_label():
     defence = {"name": f"{__file__}:Dimmer", "label": "Ours"}
     run = feint.evaluate(toys.linear(), toys.images(), "noise", defence=defence)
     assert run.results[0].defence == "Ours"
+
+
+def test_targets_for_each_image_are_refused_where_they_would_not_be_used():
+    with pytest.raises(feint.InputError, match="only a classifier"):
+        feint.attack(dense.Segmenter(), *dense.masked(2), "fgsm", target=[1, 0])
+
+
+def test_a_run_of_no_studies_is_refused():
+    with pytest.raises(feint.InputError, match="at least one study"):
+        feint.run([])
+
+
+def test_a_run_that_stopped_before_its_first_record_has_no_figures(tmp_path, monkeypatch):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("feint.runs.store.Store.add", stop)
+    with pytest.raises(KeyboardInterrupt):
+        feint.evaluate(toys.linear(), toys.labelled(toys.linear(), 8), "fgsm", out=tmp_path)
+    run = feint.load_run(tmp_path)
+    assert (run.metrics, run.classes) == ({}, []) and "partial" in run.failures[0]

@@ -194,3 +194,13 @@ def test_resuming_notices_a_file_that_is_imported_late(cli, model, photos):
     assert "imports changed" in cli(
         "eval", model, photos, "--attack", "mine.py:Late", "--out", "run", status=2
     )
+
+
+def test_a_later_studys_gate_is_not_dropped():
+    model = toys.linear()
+    study = {"models": [{"model": model}], "data": [{"path": toys.labelled(model, 8)}], "attacks": "none"}
+    other = study | {"models": [{"model": model, "name": "other"}]}
+    with pytest.raises(feint.InputError, match="gates of study 2"):
+        feint.run([study, other | {"require": "clean_accuracy<0.5"}])
+    (failure,) = feint.run([study, other], require="clean_accuracy<0.5").failures
+    assert "is 100.0%, over the gate of 50.0%" in failure

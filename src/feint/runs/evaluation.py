@@ -51,7 +51,7 @@ class Evaluation:
         )
         means = self.summary.corruption_means
         corrupted = worst_result(self.summary, means).metrics if means else {}
-        own = worst_result(self.summary).metrics
+        own = worst_result(self.summary).metrics if self.results else {}
         return (
             own
             | {name: each for name, each in corrupted.items() if name not in own}
@@ -61,7 +61,7 @@ class Evaluation:
     @property
     def classes(self) -> list[ClassResult]:
         """The figures by class behind `metrics`, the weakest first."""
-        return worst_result(self.summary).classes
+        return worst_result(self.summary).classes if self.results else []
 
     def tensors(self, result: int | Result = 0) -> dict[str, Tensor]:
         """The inputs that one of `results` was judged on, by example, from a run with `save_tensors`."""

@@ -66,6 +66,17 @@ def gates_of(study: Study, task: Task) -> list[str]:
     return list(map(str, gates))
 
 
+def check_shared_gates(studies: Sequence[Study]) -> None:
+    """A run has one set of gates, the first study's, and they cover all of its results."""
+    first, *later = ((study.require, study.fail_under, study.fail_over) for study in studies)
+    for number, own in enumerate(later, 2):
+        if own not in (first, ([], None, None)):
+            raise InputError(
+                f"the gates of study {number} differ from the first's, and a run has one set; "
+                "give them to `run` itself, or run the studies apart"
+            )
+
+
 def _about_corruptions(gate: Gate) -> bool:
     return gate.metric == "mce" or gate.metric.startswith(CORRUPTED)
 

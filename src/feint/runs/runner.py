@@ -22,7 +22,7 @@ from feint.runs import format1
 from feint.runs.aggregate import aggregate
 from feint.runs.check import gist
 from feint.runs.dispatch import results_of
-from feint.runs.gate import gates_of
+from feint.runs.gate import check_shared_gates, gates_of
 from feint.runs.manifest import RunManifest, read_manifest
 from feint.runs.outputs import write_tables
 from feint.runs.plan import Job, attacks_of, certifier_of, check_size, corruptions_of, list_jobs
@@ -39,6 +39,9 @@ def run_studies(
     studies: Sequence[Study], out: Path | None, *, command: str = "", progress: bool = False
 ) -> Summary:
     """Run into the folder `out`, or without one keep nothing. The first study says where work is done."""
+    if not studies:
+        raise InputError("give at least one study to run")
+    check_shared_gates(studies)
     for study in studies:
         check_size(study)
         if out is None and (study.saves or any(model.train is not None for model in study.models)):
