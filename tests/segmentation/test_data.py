@@ -154,3 +154,34 @@ def test_edited_class_names_do_not_resume(tmp_path):
     names.write_text("b\na\nc\n")
     with pytest.raises(feint.InputError, match="data"):
         miou(tmp_path / "data", **given)
+
+
+@pytest.mark.parametrize(("outputs", "highest"), [(2, 0), (2, 1), (300, 255)])
+def test_negative_pixels_are_unscored_where_255_would_be_a_class(outputs, highest):
+    masks = torch.full_like(MASKS, -100)
+    masks[:, 0], masks[:, 1] = 0, highest
+    assert torch.equal(labels_of((IMAGES, masks), outputs), masks[0].clamp_min(-1))
+
+
+def test_negative_pixels_stay_unscored_when_they_are_saved(tmp_path):
+    masks = torch.where(MASKS == 0, -1, 255)
+    model = feint.load_model(nn.Conv2d(3, 300, 1), task="segmentation")
+    TASK.open_data(DataSpec(path=(IMAGES, masks)), model, training=True).save(0, IMAGES[:1], tmp_path)
+    assert torch.equal(labels_of(tmp_path, 300), masks[0])
+
+
+def test_a_negative_pixel_has_the_fingerprint_of_255():
+    model = feint.load_model(dense.Segmenter(), task="segmentation")
+    marked = (DataSpec(path=(IMAGES, MASKS.where(MASKS > 0, mark))) for mark in (-100, 255))
+    assert len({TASK.open_data(spec, model).digest(range(3)) for spec in marked}) == 1
+
+
+def test_classes_of_one_name_are_counted_apart():
+    masks = MASKS.where(torch.arange(32) < 24, 0)
+    figures = (
+        feint.evaluate(dense.Segmenter(), (IMAGES, masks), "none", task="segmentation", classes=names).metrics
+        for names in (["door", "wall", "door"], ["door", "wall", "gate"])
+    )
+    same, apart = ({name: figure.value for name, figure in each.items()} for each in figures)
+    assert same == apart
+    assert same["clean_pixel_accuracy"] == pytest.approx((masks == MASKS).float().mean())

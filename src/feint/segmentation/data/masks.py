@@ -1,5 +1,6 @@
 """Masks whose numbers are one model's outputs."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,6 +23,8 @@ from feint.segmentation.data.layouts import IGNORED
 from feint.segmentation.models import Segmenter
 
 UNSCORED, INVALID = -1, -2
+NEGATIVE = 2**16 - 1
+"""The last entry of a table of stored numbers. It stands for all below 0, since 255 may be a class."""
 SAMPLE, ORDER_SAMPLE = 64, 2
 MAX_LOGITS = 400_000_000
 _VOID = ("void", "unlabelled", "unlabeled", "ignore", "ignored")
@@ -56,6 +59,8 @@ class Masks(DenseData):
             )
             if not (order or training or listing.counts_from_1):
                 self._check_order(first)
+        namesakes = Counter(self.names)  # records are pooled by name
+        self.names = [f"{name} ({at})" if namesakes[name] > 1 else name for at, name in enumerate(self.names)]
 
     def _stored(self, position: int) -> np.ndarray:
         assert self.listing.annotation is not None
@@ -67,14 +72,14 @@ class Masks(DenseData):
             raise InputError(
                 f"the mask of {self.ids[position]} must hold a class number for each pixel, (H, W)"
             )
-        return np.where(values < 0, IGNORED, values).astype(np.int64)  # PyTorch ignores -100 or -1
+        return np.where(values < 0, NEGATIVE, values).astype(np.int64)  # PyTorch ignores -100 or -1
 
     @cached_property
     def _counts(self) -> np.ndarray:
         """The pixels with each stored number, in a sample of the masks."""
         positions = np.unique(np.linspace(0, len(self.ids) - 1, SAMPLE).astype(int)).tolist()
-        values = (self._stored(position).ravel().clip(0, 2**16 - 1) for position in positions)
-        return np.sum([np.bincount(each, minlength=2**16) for each in values], axis=0)
+        values = (_entries(self._stored(position)).ravel() for position in positions)
+        return np.sum([np.bincount(each, minlength=NEGATIVE + 1) for each in values], axis=0)
 
     @cached_property
     def frequencies(self) -> Tensor:
@@ -87,8 +92,8 @@ class Masks(DenseData):
 
     def _mapping(self, order: str | None) -> np.ndarray:
         """From a stored number to an output."""
-        table, names, known = np.full(2**16, INVALID), self.listing.names, self.model.classes
-        table[IGNORED] = UNSCORED
+        table, names, known = np.full(NEGATIVE + 1, INVALID), self.listing.names, self.model.classes
+        table[[IGNORED, NEGATIVE]] = UNSCORED
         if order == "names" or (names and known and not order):
             if not (names and known):
                 raise InputError(
@@ -114,7 +119,7 @@ class Masks(DenseData):
             table[:count] = [UNSCORED] * start + list(range(self.outputs))
             if names and not known and len(own := names[start:count]) == self.outputs:
                 self.names = list(own)
-        if self.outputs == 2 and set(np.flatnonzero(self._counts)) == {0, IGNORED}:
+        if self.outputs == 2 and set(np.flatnonzero(self._counts[:NEGATIVE])) == {0, IGNORED}:
             table[IGNORED] = 1
             fact = "The masks are black and white; white is read as class 1."
             self.notes = [*self.notes, assumed(fact, "save them with class numbers")]
@@ -138,7 +143,7 @@ class Masks(DenseData):
                 0
             ].numpy()
             hits += [
-                (self.to_output[stored.clip(0, 2**16 - 1)] == answer).mean(),
+                (self.to_output[_entries(stored)] == answer).mean(),
                 (stored - 1 == answer).mean(),
             ]
         if hits[1] > 3 * hits[0] and hits[1] > 0.3 * ORDER_SAMPLE:
@@ -151,7 +156,7 @@ class Masks(DenseData):
         name = self.ids[position]
         if shrunk[0] * shrunk[1] * self.outputs > MAX_LOGITS:
             raise InputError(f"image {name} has over {MAX_LOGITS:,} scores; scale it and its mask down first")
-        labels = self.to_output[(stored := self._stored(position)).clip(0, 2**16 - 1)]
+        labels = self.to_output[_entries(stored := self._stored(position))]
         if (labels == INVALID).any():
             raise InputError(
                 f"the mask of {name} holds {stored[labels == INVALID][0]}, but the model has "
@@ -160,9 +165,18 @@ class Masks(DenseData):
         return Mask(fitted(labels, shrunk, f"the mask of {name}"))
 
     def annotation_digest(self, position: int) -> bytes:
-        return self._stored(position).tobytes()
+        stored = self._stored(position)
+        return np.where(stored == NEGATIVE, IGNORED, stored).tobytes()  # as in stored runs
 
     def save_annotation(self, position: int, folder: Path) -> None:
         (folder / "masks").mkdir(exist_ok=True)
         (path := folder / "masks" / f"{safe_name(self.ids[position])}.png").unlink(missing_ok=True)
-        Image.fromarray(self._stored(position).astype(np.uint16)).save(path)
+        stored = self._stored(position)
+        if self.to_output[IGNORED] == UNSCORED and self.outputs > 2:
+            stored = np.where(stored == NEGATIVE, IGNORED, stored)
+        Image.fromarray(stored.astype(np.uint16)).save(path)
+
+
+def _entries(stored: np.ndarray) -> np.ndarray:
+    """Places in a table. A number beyond it takes one that no class has."""
+    return np.where(stored > NEGATIVE, NEGATIVE - 1, stored)
