@@ -156,3 +156,17 @@ def test_a_coco_id_is_the_same_as_text_or_as_a_number(tmp_path):
     file = tmp_path / "annotations/instances_val2017.json"
     file.write_text(file.read_text("utf-8-sig").replace('"image_id": 1', '"image_id": "1"'))
     assert len(opened(tmp_path).read(1, "cpu").truth.boxes) == len(TARGETS[1]["boxes"]) > 0
+
+
+def test_photos_in_different_folders_cannot_share_a_label_file(tmp_path):
+    yolo(tmp_path)
+    toys.write_photo(tmp_path / "images/val/night/0.png", IMAGES[1])
+    with pytest.raises(feint.InputError, match="share their labels"):
+        opened(tmp_path / "images/val", labels=tmp_path / "labels/val")
+
+
+def test_yolo_names_must_be_under_numbers(tmp_path):
+    yolo(tmp_path)
+    (tmp_path / "data.yaml").write_text("val: images/val\nnames: {Cat: 0, ant: 1, bee: 2}\n")
+    with pytest.raises(feint.InputError, match="names must be"):
+        opened(tmp_path)

@@ -56,7 +56,7 @@ def open_yolo(path: Path, spec: DataSpec, training: bool) -> Listing:
     path, split, content = Path(os.path.abspath(path)), None, {}  # noqa: PTH100
     if file := description(path):
         photos, split = _described(file, content := _content(file), spec, training)
-        root, names = file.parent, _names(content)
+        root, names = file.parent, _names(content, file)
     else:
         folder, split, _ = dense.photo_folder(path, ["images"], spec, training)
         if not split:
@@ -68,7 +68,7 @@ def open_yolo(path: Path, spec: DataSpec, training: bool) -> Listing:
             for each in (spec.labels or _labels_of(folder), root, root.parent)
         )
         if (named := next(filter(None, nearby), None)) and description(named):
-            names = _names(content := _content(named))
+            names = _names(content := _content(named), named)
         else:
             names = read_classes(named) if named else None
     pose = {key: value for key, value in content.items() if key == "kpt_shape"}
@@ -80,7 +80,7 @@ def open_yolo(path: Path, spec: DataSpec, training: bool) -> Listing:
         raise InputError(f"none of the images has a label file such as {labels[0]}")
     top = Path(os.path.commonpath([photo.parent for photo in photos] or [root]))
     ids = [photo.relative_to(top).with_suffix("").as_posix() for photo in photos]
-    if len(set(ids)) < len(ids):
+    if len(set(labels)) < len(labels):
         raise InputError(f"{top} has two images of one name, which would share their labels; rename one")
     files = [
         (photo, label) if label.is_file() else (photo,) for photo, label in zip(photos, labels, strict=True)
@@ -109,9 +109,11 @@ def _content(file: Path) -> dict[str, Any]:
     return {str(key).lower(): value for key, value in content.items()}
 
 
-def _names(content: dict[str, Any]) -> list[str] | None:
+def _names(content: dict[str, Any], file: Path) -> list[str] | None:
     names = content.get("names")
     if isinstance(names, dict):
+        if not names or not all(str(key).isdecimal() for key in names):
+            raise InputError(f"{file}: names must be a list, or a map from 0, 1, ... to names")
         numbered = {int(key): name for key, name in names.items()}
         names = [numbered.get(index, "N/A") for index in range(max(numbered) + 1)]
     return list(map(str, names)) if isinstance(names, list) else None
