@@ -149,10 +149,7 @@ def from_onnx(model: DenseModel, spec: ModelSpec, *, known_input: bool) -> Image
     network = model.network = ImageGraph(load_onnx(spec.model), spec.model)
     if spec.normalize is None and not (known_input or network.takes_bytes):
         raise InputError(f"an ONNX file does not say how its input is normalised; {STATE_NORMALISATION}")
-    if spec.size and network.size and spec.size != network.size:
-        raise InputError(
-            f"{spec.model} takes only {network.size[0]}x{network.size[1]} images; leave out --size"
-        )
+    network.require_suited(spec)
     model.statistics, model.input_size = spec.normalize or None, network.size and FixedSize(network.size)
     probe = probe_photo(*(network.size or spec.size or (256, 256)))[None, : network.in_channels]
     compare_with_onnxruntime(network.graph, spec.model, network.arranged(model.normalised(probe)))

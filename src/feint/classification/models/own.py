@@ -76,18 +76,13 @@ def from_onnx(path: Path, spec: ModelSpec) -> Classifier:
     if spec.weights is not None:
         raise InputError(f"{path} has its own weights; leave out --weights")
     network = ImageGraph(load_onnx(path), path)
-    if network.takes_bytes and spec.normalize:
-        raise InputError(f"{path} takes bytes, which cannot be normalised; leave out --normalize")
     if not network.takes_bytes and spec.normalize is None:
         raise InputError(
             f"an ONNX file does not say how its input is normalised; {_STATE_IT}. "
             "For 0 to 255, as in many Keras models, give --normalize 0,0.003921569"
         )
-    if spec.size and network.size and spec.size != network.size:
-        raise InputError(f"{path} takes only {network.size[0]}x{network.size[1]} images; leave out --size")
+    network.require_suited(spec)
     model = Classifier(network, spec.normalize or None, network.size and Preprocessing(network.size))
-    if model.mean is not None and model.mean.numel() not in (1, network.in_channels):
-        raise InputError(f"{path} takes {network.in_channels} channels; give --normalize a mean for each")
     probe = probe_photo(*(network.size or spec.size or PROBE_SIZE))[None, : network.in_channels]
     compare_with_onnxruntime(network.graph, path, network.arranged(model.network_input(probe)))
     return model

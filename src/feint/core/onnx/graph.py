@@ -22,7 +22,7 @@ _SETTINGS_FROM = {"BatchNormalization": 3, "Clip": 1, "Pad": 1, "Pow": 1, "Range
 _SETTINGS_FROM |= {"Upsample": 1}
 _FUNCTIONS: dict[str, Callable[..., Any]] = OPERATORS | {
     "FlatSoftmax": flat_softmax,
-    "Linear": lambda x, matrix, bias: F.linear(x.to(matrix.dtype), matrix.T, bias),
+    "Linear": lambda x, matrix, bias: F.linear(x.to(matrix), matrix.T, bias),
     "Silu": F.silu,
 }
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from feint.core.errors import InputError
 from feint.core.onnx.graph import Graph
+from feint.core.specs import ModelSpec
 from feint.core.threats import LEVELS
 
 _CHANNELS = (1, 3)
@@ -40,6 +41,19 @@ class ImageGraph(nn.Module):
             )
         self.in_channels = shape[0] or 3
         self.size = (shape[1], shape[2]) if shape[1] and shape[2] else None
+
+    def require_suited(self, spec: ModelSpec) -> None:
+        """Refuse a stated size or normalisation that the file cannot take."""
+        if self.takes_bytes and spec.normalize:
+            raise InputError(f"{spec.model} takes bytes, which cannot be normalised; leave out --normalize")
+        if spec.size and self.size and spec.size != self.size:
+            raise InputError(
+                f"{spec.model} takes only {self.size[0]}x{self.size[1]} images; leave out --size"
+            )
+        if spec.normalize and len(spec.normalize[0]) not in (1, self.in_channels):
+            raise InputError(
+                f"{spec.model} takes {self.in_channels} channels; give --normalize a mean for each"
+            )
 
     def arranged(self, images: Tensor) -> Tensor:
         if self.takes_bytes:  # whole levels, with the gradient of the values before rounding

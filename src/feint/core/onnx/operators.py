@@ -29,6 +29,11 @@ def _together(*tensors: Tensor) -> Sequence[Tensor]:
     return tensors if device is None else [t.to(device) if t.ndim else t for t in tensors]
 
 
+def _beside(x: Tensor, indices: Tensor) -> Tensor:
+    """Indices on the CPU suit a tensor anywhere, but not the other way round."""
+    return x if indices.is_cpu else x.to(indices.device)
+
+
 def _elementwise(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
     return lambda *operands: reduce(function, _together(*operands))
 
@@ -66,6 +71,7 @@ def conv(
     auto_pad: str = "NOTSET",
     kernel_shape: Ints = (),
 ) -> Tensor:
+    x, weight = _together(x, weight)
     x, rank = x.to(weight.dtype), weight.ndim - 2  # autocast does not reach a convolution under vmap
     margins = _margins(x, weight.shape[2:], strides, dilations, pads, auto_pad)
     if margins[:rank] != margins[rank:]:
@@ -114,6 +120,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
+    a, b = _together(a, b)
     a, b = a.T if transA else a, b if transB else b.T
     if alpha == beta == 1 and (c is None or c.ndim == 1):
         return F.linear(a, b, c)
@@ -202,7 +209,7 @@ def split(
 
 
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
-    return x[(slice(None),) * (axis % x.ndim) + (indices.long(),)]
+    return _beside(x, indices)[(slice(None),) * (axis % x.ndim) + (indices.long(),)]
 
 
 def pad(
@@ -235,7 +242,7 @@ def conv_transpose(
     output_padding: Ints = (0, 0, 0),
     output_shape: Ints = (),
 ) -> Tensor:
-    rank = weight.ndim - 2
+    (x, weight), rank = _together(x, weight), weight.ndim - 2
     transposed = getattr(F, f"conv_transpose{rank}d")
     full = transposed(x.to(weight.dtype), weight, None, strides[:rank], 0, 0, group, dilations[:rank])
     before, after = list(pads[:rank]) or [0] * rank, list(pads[rank:]) or [0] * rank
@@ -300,13 +307,13 @@ def attention(
 def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     if reduction not in ("none", "add"):
         raise NotImplementedError(f"reduction={reduction}")
-    x, updates = _together(x, updates)
+    x, updates = _together(_beside(x, indices), updates)
     return x.index_put(indices.unbind(-1), updates.to(x.dtype), accumulate=reduction == "add")
 
 
 def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     leading = [torch.arange(x.shape[a]).view(-1, *[1] * (indices.ndim - 2 - a)) for a in range(batch_dims)]
-    return x[(*leading, *indices.unbind(-1))]
+    return _beside(x, indices)[(*leading, *indices.unbind(-1))]
 
 
 def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
@@ -391,7 +398,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "ConvTranspose": conv_transpose,
     "DepthToSpace": depth_to_space,
     "Dropout": lambda x, ratio=None, training_mode=None, *, seed=0: x,
-    "Einsum": lambda *operands, equation: torch.einsum(equation, *operands),
+    "Einsum": lambda *operands, equation: torch.einsum(equation, *_together(*operands)),
     "Elu": lambda x, *, alpha=1.0: F.elu(x, alpha),
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, shape.tolist())),
     "Flatten": lambda x, *, axis=1: x.reshape(math.prod(x.shape[:axis]), -1),
@@ -418,7 +425,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     ),
     "MaxPool": lambda x, **attributes: _pool(x, average=False, **attributes),
     "Mish": lambda x: F.mish(x),
-    "Mod": lambda a, b, *, fmod=0: a.fmod(b) if fmod else a % b,
+    "Mod": lambda a, b, *, fmod=0: (torch.fmod if fmod else torch.remainder)(*_together(a, b)),
     "Not": lambda x: ~x,
     "Pad": pad,
     "Range": lambda start, limit, delta: torch.arange(start.item(), limit.item(), delta.item()),
