@@ -23,12 +23,13 @@ from feint.core.threats import Threat
 from feint.core.vision.boxes import EMPTY, Box
 from feint.tracking import protocol
 from feint.tracking.attacks import TrackerAttack
-from feint.tracking.attacks.hooks import Attacking, FrameCache, Transforming
+from feint.tracking.attacks.hooks import Attacking, Transforming
 from feint.tracking.attacks.view import Attacker
 from feint.tracking.charts.filmstrip import Filmstrip, with_boxes
 from feint.tracking.data import layouts
 from feint.tracking.data.clips import Clip
 from feint.tracking.data.frames import Frame
+from feint.tracking.frame_cache import FrameCache
 from feint.tracking.metrics import records
 from feint.tracking.models.tracker import CropTracker, Tracker
 from feint.tracking.protocol import FrameHook, Track, follow

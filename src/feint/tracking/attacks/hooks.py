@@ -1,14 +1,9 @@
-"""Attacking a clip frame by frame, and keeping the attacked frames on disk to show them again."""
+"""Attacking or transforming a clip frame by frame."""
 
-import shutil
-import tempfile
-import weakref
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from feint.core.attacks.objective import NO_ANSWER
@@ -22,7 +17,7 @@ from feint.tracking import protocol
 from feint.tracking.attacks import TrackerAttack
 from feint.tracking.attacks.view import Attacker, View, corners
 from feint.tracking.data.clips import Clip
-from feint.tracking.data.frames import Edit, Frame
+from feint.tracking.data.frames import Frame
 from feint.tracking.metrics.vot import Entry
 from feint.tracking.models.tracker import CropTracker
 from feint.tracking.protocol import FrameHook
@@ -118,30 +113,3 @@ class Transforming(FrameHook):
         self.linf = max(self.linf, float(change.abs().max()) / LEVELS)
         self.squares += float(change.square().mean()) / LEVELS**2
         return frame
-
-
-class FrameCache(FrameHook):
-    """Edits in a temporary folder, which goes when this object does. As a hook, it makes them again."""
-
-    def __init__(self, on_grid: bool) -> None:
-        super().__init__()
-        self.folder, self.on_grid = Path(tempfile.mkdtemp(prefix="feint-frames-")), on_grid
-        self.areas: dict[int, list[Box]] = {}
-        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
-
-    def add(self, index: int, frame: Frame) -> None:
-        self.areas[index] = [edit.area for edit in frame.edits]
-        for number, edit in enumerate(frame.edits):
-            # Half precision holds whole levels exactly.
-            change = edit.change.round().clamp_(-LEVELS, LEVELS).half() if self.on_grid else edit.change
-            np.save(self.folder / f"{index}-{number}.npy", change.cpu().numpy())
-
-    def skipped(self, index: int, frame: Frame) -> Frame:
-        edits = (
-            Edit(
-                area,
-                torch.from_numpy(np.load(self.folder / f"{index}-{number}.npy")).to(frame.device).float(),
-            )
-            for number, area in enumerate(self.areas[index])
-        )
-        return replace(frame, edits=tuple(edits))

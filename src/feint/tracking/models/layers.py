@@ -1,17 +1,10 @@
-"""What several trackers share."""
-
-from collections.abc import Callable
-from pathlib import Path
-from typing import TypeVar
+"""Layers that several trackers share."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from feint.core.errors import InputError
-from feint.core.io.weights import TRAINED_WEIGHTS, load_weights, read_weights
-from feint.core.specs import IMAGENET, ModelSpec
-from feint.tracking.models.tracker import CropTracker
+from feint.core.specs import IMAGENET
 
 
 class Normalise(nn.Module):
@@ -47,31 +40,3 @@ def attend(query: Tensor, key: Tensor, value: Tensor, heads: int, scale: float |
 
 def tokens_of(maps: Tensor) -> Tensor:
     return maps.flatten(2).transpose(1, 2)
-
-
-def required_weights(spec: ModelSpec, what: str) -> Path:
-    if spec.weights is None:
-        raise InputError(f"{spec.model} needs --weights: {what}")
-    return spec.weights
-
-
-class GraphTracker(CropTracker):
-    """A tracker whose networks are ONNX graphs. A training run keeps copies of them beside its weights."""
-
-    sources: dict[str, Path]
-    """The graphs' files, by the name that they have in a training run."""
-
-
-G = TypeVar("G", bound=GraphTracker)
-
-
-def from_graph(path: Path, name: str, build: Callable[[Path], G]) -> G:
-    """Build from an ONNX file, or from a training run, which holds one called `name`."""
-    if path.suffix.lower() == ".onnx":
-        return build(path)
-    folder = path if path.is_dir() else path.parent
-    if not (folder / name).is_file() or not (folder / TRAINED_WEIGHTS).is_file():
-        raise InputError(f"{path} is neither an .onnx file nor a training run of this tracker")
-    tracker = build(folder / name)
-    load_weights(tracker, read_weights(path), path)
-    return tracker

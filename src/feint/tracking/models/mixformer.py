@@ -14,7 +14,8 @@ from feint.core.specs import ModelSpec
 from feint.core.vision.boxes import Box
 from feint.tracking.data.frames import Colour, Frame, Window
 from feint.tracking.models.cvt import Backbone, Cached
-from feint.tracking.models.layers import Normalise, Perceptron, attend, required_weights, tokens_of
+from feint.tracking.models.layers import Normalise, Perceptron, attend, tokens_of
+from feint.tracking.models.loading import required_weights
 from feint.tracking.models.tracker import MIN_SIDE, Candidates, CropTracker, State, kept_inside
 
 GRID, BINS = 20, 4

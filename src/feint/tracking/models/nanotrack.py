@@ -17,7 +17,8 @@ from feint.core.specs import ModelSpec
 from feint.core.threats import LEVELS
 from feint.core.vision.boxes import Box, from_centres
 from feint.tracking.data.frames import Colour, Frame, Window
-from feint.tracking.models.layers import GraphTracker, from_graph, required_weights, tokens_of
+from feint.tracking.models.layers import tokens_of
+from feint.tracking.models.loading import GraphTracker, from_graph, required_weights
 from feint.tracking.models.tracker import Candidates, State, centred_window, hann, truncated_mean
 
 STRIDE = 16

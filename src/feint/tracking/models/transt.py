@@ -13,7 +13,8 @@ from feint.core.parts import Settings
 from feint.core.specs import ModelSpec
 from feint.core.vision.boxes import Box
 from feint.tracking.data.frames import Colour, Frame, Window
-from feint.tracking.models.layers import Normalise, Perceptron, attend, required_weights, tokens_of
+from feint.tracking.models.layers import Normalise, Perceptron, attend, tokens_of
+from feint.tracking.models.loading import required_weights
 from feint.tracking.models.tracker import Candidates, CropTracker, centred_window, truncated_mean
 
 WIDTH, HEADS, HIDDEN = 256, 8, 2048

@@ -12,7 +12,8 @@ from feint.core.parts import Settings
 from feint.core.specs import IMAGENET, ModelSpec
 from feint.core.vision.boxes import Box, from_centres
 from feint.tracking.data.frames import Colour, Frame, Window
-from feint.tracking.models.layers import GraphTracker, Normalise, from_graph, required_weights, tokens_of
+from feint.tracking.models.layers import Normalise, tokens_of
+from feint.tracking.models.loading import GraphTracker, from_graph, required_weights
 from feint.tracking.models.tracker import Candidates, State, hann, kept_inside
 
 GRID = 16
