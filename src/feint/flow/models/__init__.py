@@ -1,18 +1,15 @@
 """Flow models by name, and a user's own."""
 
 import inspect
-import pickle
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
 
 import torch
-from pydantic import Field, PositiveInt, TypeAdapter, ValidationError
+from pydantic import Field, PositiveInt
 from torch import nn
 
-from feint.core.errors import InputError, unknown
+from feint.core.errors import InputError
 from feint.core.io.weights import load_weights, read_weights
 from feint.core.onnx.graph import load_onnx
 from feint.core.onnx.reference import compare_with_onnxruntime
@@ -20,11 +17,12 @@ from feint.core.parts import Number, Settings
 from feint.core.specs import ModelSpec
 from feint.core.vision.preprocessing import probe_photo
 from feint.flow.models.base import FlowModel
+from feint.flow.models.checkpoints import UNTRAINED, checkpoint_file
 from feint.flow.models.lucas_kanade import LucasKanade
 from feint.flow.models.own import Own
 from feint.flow.models.ppac import Ppac, Refiner
 from feint.flow.models.raft import Raft, torchvision_keys
-from feint.flow.models.zoo import Zoo, import_ptlflow
+from feint.flow.models.zoo import Zoo, from_ptlflow
 
 MODELS = {
     "raft_small": "RAFT-small, with torchvision's or the authors' weights; options: iterations, checkpoint",
@@ -37,8 +35,6 @@ MODELS = {
     "ptlflow:": "Any model of ptlflow (the ptlflow extra); options: checkpoint, and the model's own",
 }
 PROBE_SIZE = (128, 192)
-UNTRAINED = "none"
-"""As `checkpoint`, asks for random weights."""
 
 
 class _OwnOptions(Settings):
@@ -120,7 +116,7 @@ def _named(name: str, spec: ModelSpec) -> FlowModel:
         if spec.weights is not None:
             raise InputError("lucas_kanade has no weights; leave --weights out")
         return Own(LucasKanade(**dict(_options(_LucasKanadeOptions, spec))), None, 1)
-    return Zoo(_from_ptlflow(name.removeprefix("ptlflow:"), spec.weights, spec.options))
+    return Zoo(from_ptlflow(name.removeprefix("ptlflow:"), spec.weights, spec.options))
 
 
 def _raft(name: str, spec: ModelSpec) -> Raft:
@@ -128,7 +124,7 @@ def _raft(name: str, spec: ModelSpec) -> Raft:
 
     options, network = _options(_RaftOptions, spec), get_model(name)
     published = {key: each.url for key, each in get_model_weights(name).__members__.items()}
-    if path := spec.weights or _published(options.checkpoint, published):
+    if path := spec.weights or checkpoint_file(options.checkpoint, published):
         load_weights(network, torchvision_keys(read_weights(path)), path)
     return Raft(network, options.iterations)
 
@@ -139,63 +135,10 @@ def _ppac(spec: ModelSpec) -> Ppac:
     weights = read_weights(spec.weights)
     whole = any(key.startswith("hd3.") for key in weights)  # as training saves it
     options = spec.options | ({"checkpoint": UNTRAINED} if whole else {})
-    model = Ppac(_from_ptlflow("hd3_ctxt", None, options), Refiner())
+    model = Ppac(from_ptlflow("hd3_ctxt", None, options), Refiner())
     load_weights(
         model.network if whole else nn.ModuleDict({"refinement_net": model.network.refinement_net}),
         weights,
         spec.weights,
     )
     return model
-
-
-def _from_ptlflow(name: str, weights: Path | None, options: Mapping[str, Any]) -> nn.Module:
-    ptlflow = import_ptlflow()
-    if name not in ptlflow.get_model_names():
-        raise unknown("ptlflow model", name, ptlflow.get_model_names())
-    kind, options = ptlflow.get_model_reference(name), dict(options)
-    published = getattr(kind, "pretrained_checkpoints", {})
-    checkpoint = str(
-        options.pop("checkpoint", "kitti" if "kitti" in published else next(iter(published), ""))
-    )
-    if "iters" in (declared := inspect.signature(kind).parameters) and name in ("raft", "raft_small"):
-        options.setdefault("iters", options.pop("iterations", 12))
-    for key, value in options.items():
-        if key not in declared:
-            raise unknown(f"option of {name}:", key, ["checkpoint", *declared.keys() - {"kwargs"}])
-        try:  # the command line gives text
-            options[key] = TypeAdapter(declared[key].annotation).validate_python(value)
-        except ValidationError as error:
-            raise InputError(f"{name}: {key}: {error.errors()[0]['msg']}") from error
-    if name.startswith("vcn") and "maxdisp" in options:  # ptlflow's reaches only the training loss
-        options.setdefault("md", [options["maxdisp"] // 64, 4, 4, 4, 4])
-    network = kind(**options)
-    if path := weights or _published(checkpoint, published):
-        load_weights(network, read_weights(path), path)
-        if path.suffix == ".ckpt":  # ptlflow's own also hold settings, such as the size trained at
-            try:
-                ptlflow.restore_model(network, str(path))
-            except (pickle.UnpicklingError, KeyError) as error:
-                raise InputError(
-                    f"{path} is no ptlflow checkpoint; save its tensors as a .pth file"
-                ) from error
-    return network
-
-
-def _published(checkpoint: str, urls: Mapping[str, str]) -> Path | None:
-    """The file of a checkpoint, given as a path or by a name; that is downloaded once into torch's cache."""
-    if checkpoint.lower() == UNTRAINED:
-        return None
-    url = {name.lower(): url for name, url in urls.items()}.get(checkpoint.lower())
-    if url is None:
-        if Path(checkpoint).is_file():
-            return Path(checkpoint)
-        raise unknown("checkpoint", checkpoint, urls) if urls else InputError("this model needs --weights")
-    path = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(url).path).name)
-    if not path.is_file():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        fingerprint = torch.hub.HASH_REGEX.search(path.name)
-        try:
-            torch.hub.download_url_to_file(url, str(path), fingerprint and fingerprint[1])
-        except (OSError, RuntimeError) as error:
-            raise InputError(f"cannot download {url} ({error}); fetch it and pass it as --weights") from error
-    return path

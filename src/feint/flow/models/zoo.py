@@ -1,17 +1,25 @@
 """The models of ptlflow."""
 
+import inspect
 import io
 import logging
+import pickle
 import warnings
+from collections.abc import Mapping
 from contextlib import nullcontext, redirect_stderr, redirect_stdout
+from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 from feint.core.attacks.bpda import Undetached
-from feint.core.errors import import_extra
+from feint.core.errors import InputError, import_extra, unknown
+from feint.core.io.weights import load_weights, read_weights
 from feint.flow.models.base import Approximation, FlowModel
+from feint.flow.models.checkpoints import checkpoint_file
 
 
 def import_ptlflow() -> ModuleType:
@@ -27,6 +35,39 @@ def import_ptlflow() -> ModuleType:
     root.setLevel(level)
     root.handlers[:] = handlers
     return ptlflow
+
+
+def from_ptlflow(name: str, weights: Path | None, options: Mapping[str, Any]) -> nn.Module:
+    ptlflow = import_ptlflow()
+    if name not in ptlflow.get_model_names():
+        raise unknown("ptlflow model", name, ptlflow.get_model_names())
+    kind, options = ptlflow.get_model_reference(name), dict(options)
+    published = getattr(kind, "pretrained_checkpoints", {})
+    checkpoint = str(
+        options.pop("checkpoint", "kitti" if "kitti" in published else next(iter(published), ""))
+    )
+    if "iters" in (declared := inspect.signature(kind).parameters) and name in ("raft", "raft_small"):
+        options.setdefault("iters", options.pop("iterations", 12))
+    for key, value in options.items():
+        if key not in declared:
+            raise unknown(f"option of {name}:", key, ["checkpoint", *declared.keys() - {"kwargs"}])
+        try:  # the command line gives text
+            options[key] = TypeAdapter(declared[key].annotation).validate_python(value)
+        except ValidationError as error:
+            raise InputError(f"{name}: {key}: {error.errors()[0]['msg']}") from error
+    if name.startswith("vcn") and "maxdisp" in options:  # ptlflow's reaches only the training loss
+        options.setdefault("md", [options["maxdisp"] // 64, 4, 4, 4, 4])
+    network = kind(**options)
+    if path := weights or checkpoint_file(checkpoint, published):
+        load_weights(network, read_weights(path), path)
+        if path.suffix == ".ckpt":  # ptlflow's own also hold settings, such as the size trained at
+            try:
+                ptlflow.restore_model(network, str(path))
+            except (pickle.UnpicklingError, KeyError) as error:
+                raise InputError(
+                    f"{path} is no ptlflow checkpoint; save its tensors as a .pth file"
+                ) from error
+    return network
 
 
 class Zoo(FlowModel):
