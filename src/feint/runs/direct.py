@@ -69,9 +69,9 @@ def attacked(
     if unknown := unknown_summary(reasons, len(reasons), task.unit):
         if too_many(sum(map(bool, reasons)), len(reasons)):
             raise Inconclusive(unknown)
-        warnings.warn(f"{unknown}; do not count them as robust", stacklevel=3)
+        warnings.warn(f"{unknown}; do not count them as robust", stacklevel=4)
     if access in BLACK_BOX and attack.access not in BLACK_BOX:
-        warnings.warn(" ".join(notes), stacklevel=3)
+        warnings.warn(" ".join(notes), stacklevel=4)
     if pixels.shape != like.shape:
         raise InputError(
             f"the model is attacked on inputs shaped {tuple(pixels.shape[1:])}; give them in that shape"

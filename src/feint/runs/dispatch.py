@@ -63,8 +63,9 @@ def _processes(workers: Sequence[Worker], items: Sequence[WorkItem]) -> int:
     """The models are admitted here, once for all processes."""
     count = process_count(len(items), 0)
     jobs = {(job.spec.study, job.victim.key, job.data): job for item in items for job in item.jobs}
-    if not all(job.attack.built_in for item in items for job in item.jobs):
-        return 1  # what a user's attack keeps would be lost with its process
+    parts = (part for item in items for job in item.jobs for part in (job.attack, job.victim.defence))
+    if not all(part.built_in for part in parts if part):
+        return 1  # what a user's attack or defence keeps would be lost with its process
     for job in jobs.values():
         worker = workers[job.spec.study]
         data = worker.data(job.victim.model, job.data)

@@ -106,7 +106,9 @@ def _serve(work: Callable[[Any, Tick], Any], pipe: Connection, ticks: Any, slot:
     try:
         while True:
             # Plain pickling: a Connection's own would pass tensors as shared memory, which containers lack.
-            pipe.send_bytes(pickle.dumps(work(pipe.recv(), partial(ticks.__setitem__, slot))))
+            result = pickle.dumps(work(pipe.recv(), partial(ticks.__setitem__, slot)))
+            print(end="", flush=True)  # what the model has printed
+            pipe.send_bytes(result)
     finally:
         os._exit(1)
 

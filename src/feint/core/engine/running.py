@@ -115,7 +115,7 @@ class ModelRunner:
     def remembering(self) -> Self:
         """A view that runs the unmodified model once on each input, if a pass costs more than a look-up."""
         shared = self._shared
-        costly = shared.diagnosis.multiplications >= WORTH_REMEMBERING
+        costly = shared.diagnosis.multiplications >= WORTH_REMEMBERING or self.network is not self.model
         return self._view(_known=KnownOutputs()) if self._separable and costly and shared.on_cpu else self
 
     def _view(self, **changes: Any) -> Self:
