@@ -165,3 +165,20 @@ def test_a_detectors_frozen_batch_norm_is_folded():
     rewrite_layers(model, lambda network: network(images))
     assert torch.allclose(model[0](images), expected, atol=1e-5)
     assert torch.allclose(model(images), expected, atol=1e-5)
+
+
+@given(st.integers(1, 3), st.integers(64, 200), st.booleans(), st.booleans(), st.booleans())
+def test_large_float32_products_keep_their_values_and_gradients(count, width, biased, transposed, pointwise):
+    with seeded(count, width):
+        layer = nn.Conv2d(width, 190, 1, bias=biased) if pointwise else nn.Linear(width, 190, bias=biased)
+        inputs = torch.randn(count, width, 14, 14) if pointwise else torch.randn(count, 14, 14, width)
+    inputs = inputs.transpose(1, 2).contiguous().transpose(1, 2) if transposed else inputs
+
+    def run():
+        leaf = inputs.detach().requires_grad_()
+        output = layer.requires_grad_(False)(leaf).relu_()
+        return output, torch.autograd.grad(output.square().transpose(1, 3).sum(), leaf)[0]
+
+    expected = run()
+    with FasterOperators(int8=False):
+        torch.testing.assert_close(run(), expected, atol=1e-4, rtol=1e-4)

@@ -31,7 +31,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, columns: Any) -> Tensor:
         context.columns = columns
-        return F.linear(inputs, weight, bias)
+        return F.linear(inputs, weight, bias).detach()  # as a view, it could not be changed in place
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

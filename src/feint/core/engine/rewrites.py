@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
+from feint.core.engine import onednn
 from feint.core.engine.int8 import Int8Linear
 from feint.core.randomness import seeded
 
@@ -113,10 +114,12 @@ def _convolution(images: Tensor, weight: Tensor, *args: Any, **options: Any) -> 
     if images.ndim != 4 or args[3:] != ((1, 1), 1) or weight.shape[3] != size:
         return F.conv2d(images, weight, *args, **options)
     (bias, stride, padding), (channels, height, width) = args[:3], images.shape[1:]
+    if size == 1 and (stride, padding) == ((1, 1), (0, 0)) and onednn.suits(images, weight, bias):
+        return onednn.Linear.apply(images, weight.flatten(1), bias, 1)
     if size >= 4 and (stride, padding) == ((size, size), (0, 0)):
         whole = images.to(weight.dtype)[..., : height // size * size, : width // size * size]
         patches = whole.unflatten(3, (-1, size)).unflatten(2, (-1, size)).permute(0, 2, 4, 1, 3, 5)
-        return F.linear(patches.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
+        return onednn.linear(patches.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)
     if channels > 3 or stride != (2, 2) or isinstance(padding, str) or not images.is_cpu:
         return F.conv2d(images, weight, *args)
 
@@ -153,11 +156,10 @@ class FasterOperators(TorchFunctionMode):
             F.scaled_dot_product_attention: _attention,
             F.conv2d: _convolution,
             F.layer_norm: _layer_norm,
+            F.linear: Int8Linear() if int8 else onednn.linear,
             Tensor.flatten: _flatten,
             torch.flatten: _flatten,
         }
-        if int8:
-            self.faster[F.linear] = Int8Linear()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.faster.get(func, func)(*args, **(kwargs or {}))

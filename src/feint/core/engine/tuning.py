@@ -62,7 +62,8 @@ def _promising(sample: Sample, found: Diagnosis) -> list[str]:
         return []
     if sample.inputs.is_cpu and found.multiplications < MIN_INTENSITY * found.activation_bytes:
         return []
-    return [plan for plan in candidates(sample.inputs.device) if plan == "bf16" or found.convolutions]
+    rewrites = found.convolutions or sample.inputs.is_cpu
+    return [plan for plan in candidates(sample.inputs.device) if plan == "bf16" or rewrites]
 
 
 def _agrees(model: nn.Module, network: Network, sample: Sample, known: tuple[Tensor, Tensor] | None) -> bool:
