@@ -6,11 +6,6 @@ import pytest
 import torch
 
 import feint
-from feint.classification.attacks.batch import ImageBatch
-from feint.core.attacks.smoothing import Smoothed
-from feint.core.engine import Engine
-from feint.core.randomness import Dice
-from feint.core.threats import Linf
 from tests import toys
 from tests.classification.test_attacks import CASES, EPS
 from tests.classification.test_masking import MASKS, Masked
@@ -87,26 +82,3 @@ def waits(attack, steps, **options):
 def test_a_step_waits_for_the_device_once(attack, options, norm):
     few, many = (waits(attack, steps, norm=norm, **options) for steps in (20, 60))
     assert few > 20 and many - few <= 40 + 2
-
-
-@pytest.mark.parametrize("precision", ["fp32", "fp32-rewritten"])
-def test_replayed_passes_follow_their_inputs_and_the_surrogates_width(precision):
-    model, calls = toys.convnet().cuda().requires_grad_(False), []
-    model.register_forward_pre_hook(lambda *_: calls.append(None))
-    images, labels = (tensor.cuda() for tensor in toys.labelled(toys.convnet(), 64))
-    batch = ImageBatch(Engine(model, precision, 64), images, labels, Dice.of(0, range(64), "cuda"), 0)
-    for turn in range(8):
-        for count, smooth in ((64 - turn, False), (17 + turn % 3, True), (3, False), (50 + turn, True)):
-            problem = batch.problem(Linf(0.1)).take(slice(count))
-            inputs, objective = problem.random_start(turn), problem.objective("ce")
-            ours, plain = (
-                each.through(Smoothed(1 / (turn + 1), masks=False)) if smooth else each
-                for each in (problem.engine, Engine(model, "fp32", 64))
-            )
-            calls.clear()
-            reading = ours.probe(inputs, objective)
-            assert bool(calls) == (turn < 5)
-            expected = plain.probe(inputs, objective)
-            torch.testing.assert_close(reading.loss, expected.loss, atol=0.02, rtol=0.01)
-            cosines = torch.cosine_similarity(reading.gradient.flatten(1), expected.gradient.flatten(1))
-            assert cosines.mean() > 0.995

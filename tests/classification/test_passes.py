@@ -3,17 +3,23 @@
 from collections import Counter
 
 import pytest
+import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import feint
+from feint.classification.attacks.batch import ImageBatch
 from feint.classification.data.examples import Examples
 from feint.classification.task import TASK
-from feint.core.engine import FRESH_PASSES, running
+from feint.core.attacks.smoothing import smoothable
+from feint.core.engine import FRESH_PASSES, Engine, running
 from feint.core.engine.memory import KnownOutputs
+from feint.core.engine.precision import PLANS
 from feint.core.io.images import write_png
+from feint.core.randomness import Dice, seeded
 from feint.core.specs import DataSpec
+from feint.core.threats import Linf
 from tests import toys
 from tests.classification.test_masking import Masked
 
@@ -75,3 +81,13 @@ def test_photos_that_were_decoded_ahead_are_decoded_once(tmp_path, monkeypatch):
     data.prefetch([3, 4, 5])
     assert torch.equal(torch.stack(data.load([0, 1, 2])[0] + data.load([3, 4, 5])[0]), expected)
     assert sorted(read) == list(range(6))
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_the_fast_paths_own_kernels_are_not_taken_for_masks(plan):
+    with seeded("vit"):
+        model = timm.create_model("vit_tiny_patch16_224", img_size=128, depth=2, num_classes=7).eval()
+        images = torch.rand(2, 3, 128, 128)
+    engine = Engine(model.requires_grad_(False), plan)
+    batch = ImageBatch(engine, images, model(images).argmax(dim=1), Dice.of(0, "ab"), 0)
+    assert engine.plan == plan and smoothable(batch.problem(Linf(0.01))) == set()

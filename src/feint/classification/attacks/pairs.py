@@ -186,7 +186,7 @@ class Pairs:
             rule = SparseAutoStep()
         if kind.widths and self.smoothable:
             surrogate = Smoothed(kind.widths[0], bool(self.masks), kind.undetach and self._detaches)
-            engine, rule = engine.through(surrogate), Sharpening(rule, surrogate, *kind.widths)
+            engine, rule = surrogate.on(engine), Sharpening(rule, surrogate, *kind.widths)
         objective = batch.objective("margin", rivals)
         return batch.but(engine=engine).search(objective, rule, steps=kind.steps, start=start)
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from feint.core.attacks.problem import Problem
 from feint.core.attacks.secants import jumps, secant_slope
 from feint.core.batches import scaled_by
+from feint.core.engine import Engine
 from feint.core.engine.precision import Network
 from feint.core.steps import Point, StepRule
 
@@ -123,6 +124,10 @@ class Smoothed:
     def recordable(self) -> bool:
         return not self.masks
 
+    def on(self, engine: Engine) -> Engine:
+        """The fast path has backward passes of its own, which `undetach` must not meet."""
+        return (engine.in_float32() if self.undetach else engine).through(self)
+
     def with_width(self, width: Tensor) -> Self:
         return replace(self, width=width)
 
@@ -159,7 +164,7 @@ def smoothable(problem: Problem) -> set[str]:
         surrogate = Smoothed(0.1, masks, undetach)
         # A model may use a mask in a way that the surrogate has no rule for, or export what it detached.
         with suppress(RuntimeError, TypeError, ValueError, IndexError), torch.enable_grad():
-            torch.autograd.grad(problem.engine.through(surrogate).search_pass(leaf).sum(), leaf)
+            torch.autograd.grad(surrogate.on(problem.engine).search_pass(leaf).sum(), leaf)
             return surrogate.found
     return set()
 

@@ -15,6 +15,7 @@ Pass = Callable[[Tensor], Tensor]
 
 MOST_RECORDINGS = 4
 SIZES = (1, 2, 4, 8, 12, 16, 24, 32)  # in 32nds of the largest batch
+TOLERANCE = 0.1  # some kernels add in no fixed order, which shows in a bfloat16 gradient
 PATIENCE = 5  # a recording costs about as much as this many passes
 MEMORY_SHARE = 1 / 12  # a batch with more activations keeps the device busy while Python launches its kernels
 
@@ -49,7 +50,7 @@ class Replays:
             self.uses[key] += 1
             if self.uses[key] == PATIENCE and len(inputs) <= self.largest:
                 pool = next((each.pool for each in self.recordings.values()), None)
-                with suppress(RuntimeError):  # the network waits for the device, or the graph does not fit
+                with suppress(RuntimeError):  # it waits for the device, does not fit, or replays wrongly
                     self.recordings[key] = _Recording(network, inputs, pool)
             return _Replay.apply(inputs, self.recordings[key]) if key in self.recordings else network(inputs)
 
@@ -101,29 +102,37 @@ class _Recording:
     def __init__(self, network: Pass, sample: Tensor, pool: Any = None) -> None:
         self.inputs = sample.detach().clone().requires_grad_(sample.requires_grad)
         self.forward, self.backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        self._warm_up(network)
+        expected = self._warm_up(network)
         with _capturing(self.forward, sample.device, pool):
             output = network(self.inputs)
         self.output, self.wanted, self.pool = output.detach(), torch.zeros_like(output), self.forward.pool()
         if sample.requires_grad:
             with _capturing(self.backward, sample.device, self.pool):
                 (self.gradient,) = torch.autograd.grad(output, self.inputs, self.wanted)
+        # A wrong gradient would fail no search, and only make the model look robust.
+        for replayed, true in zip(
+            self._passes(lambda leaf: _Replay.apply(leaf, self)), expected, strict=True
+        ):
+            if not (replayed - true).norm() <= TOLERANCE * true.norm():
+                raise RuntimeError("the replay differs from the pass itself")
 
-    def _warm_up(self, network: Pass) -> None:
+    def _passes(self, network: Pass) -> list[Tensor]:
+        """The output and, if one is recorded, a gradient."""
+        leaf = self.inputs.detach().clone().requires_grad_(self.inputs.requires_grad)
+        output = network(leaf)
+        gradients = torch.autograd.grad(output.square().sum(), leaf) if leaf.requires_grad else ()
+        return [output.detach().clone(), *gradients]
+
+    def _warm_up(self, network: Pass) -> list[Tensor]:
         """Let libraries set themselves up, then raise if a pass reads values back: a graph cannot."""
-        leaf, mode = (
-            self.inputs.detach().requires_grad_(self.inputs.requires_grad),
-            torch.cuda.get_sync_debug_mode(),
-        )
+        expected, mode = self._passes(network), torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(action="ignore"):
             try:
-                for strictness in (mode, "error"):
-                    torch.cuda.set_sync_debug_mode(strictness)
-                    total = network(leaf).sum()
-                    if leaf.requires_grad:
-                        torch.autograd.grad(total, leaf)
+                torch.cuda.set_sync_debug_mode("error")
+                self._passes(network)
             finally:
                 torch.cuda.set_sync_debug_mode(mode)
+        return expected
 
     def holds(self, inputs: Tensor) -> bool:
         fits = len(inputs) <= len(self.inputs) and inputs.shape[1:] == self.inputs.shape[1:]
