@@ -15,7 +15,8 @@ from torch import nn
 
 import feint
 from benchmarks import zoo
-from benchmarks.timing import SHARED, run_sections, timed
+from benchmarks.files import SHARED
+from benchmarks.timing import run_sections, timed
 from feint.certify.smoothing import lower_confidence, required_share
 
 Rows = Iterator[dict[str, object]]

@@ -10,8 +10,9 @@ import torch
 
 import feint
 from benchmarks.dense import COCO
+from benchmarks.files import SHARED
 from benchmarks.robust_models import published
-from benchmarks.timing import SHARED, run_sections, timed
+from benchmarks.timing import run_sections, timed
 from benchmarks.tracking import WEIGHTS as TRACKERS
 
 

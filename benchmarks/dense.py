@@ -8,7 +8,8 @@ import torch
 from PIL import Image
 
 import feint
-from benchmarks.timing import SHARED, run_sections, timed
+from benchmarks.files import SHARED
+from benchmarks.timing import run_sections, timed
 from feint.core.specs import DataSpec
 from feint.detection.attacks.objectives import training_loss
 from feint.detection.task import TASK

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 import feint
+from benchmarks.files import SHARED
 from benchmarks.peers import Run
 from benchmarks.robust_models import Case
-from benchmarks.timing import SHARED, timed
+from benchmarks.timing import timed
 from feint.classification.task import TASK
 from feint.core.specs import DataSpec
 

@@ -20,8 +20,9 @@ from typing import Any
 import torch
 
 import feint
+from benchmarks.files import SHARED
 from benchmarks.robust_models import TRAINED, trained
-from benchmarks.timing import SHARED, show, timed
+from benchmarks.timing import show, timed
 from benchmarks.tracking import photo_clips
 from feint import tasks
 from feint.core.attacks.trained import Trained

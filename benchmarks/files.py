@@ -1,9 +1,10 @@
 """The data and weights that the benchmarks read, and where each comes from."""
 
+import os
 import sys
+from pathlib import Path
 
-from benchmarks.timing import SHARED
-
+SHARED = Path(os.environ.get("FEINT_SHARED", "../shared"))
 FILES = {
     "data/imagenet": "128 ImageNet validation photos (image-net.org), in folders named by WordNet id",
     "data/cifar10": "data_batch_1.bin and test_batch.bin of CIFAR-10 (cs.toronto.edu/~kriz), or their start",

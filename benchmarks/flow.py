@@ -19,7 +19,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import feint
-from benchmarks.timing import SHARED, show, timed
+from benchmarks.files import SHARED
+from benchmarks.timing import show, timed
 from feint.core.specs import DataSpec
 from feint.flow.data.pairs import Pair, open_pairs
 from feint.flow.data.regions import region

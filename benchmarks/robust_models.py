@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import feint
-from benchmarks.timing import SHARED
+from benchmarks.files import SHARED
 
 Case = tuple[nn.Module, Tensor, Tensor]
 CIFAR_STATISTICS = [125.3 / 255, 123.0 / 255, 113.9 / 255], [63.0 / 255, 62.1 / 255, 66.7 / 255]

@@ -12,8 +12,9 @@ import torchvision
 
 import feint
 from benchmarks.duel import duel, photos
+from benchmarks.files import SHARED
 from benchmarks.peers import peers
-from benchmarks.timing import SHARED, run_sections, timed
+from benchmarks.timing import run_sections, timed
 from feint.classification.task import TASK
 from feint.core.specs import DataSpec
 

@@ -13,8 +13,9 @@ from torch import nn
 import feint
 from benchmarks.dense import COCO
 from benchmarks.duel import photos, standing
+from benchmarks.files import SHARED
 from benchmarks.flow import WEIGHTS as RAFT_SMALL
-from benchmarks.timing import SHARED, run_sections, timed
+from benchmarks.timing import run_sections, timed
 from benchmarks.tracking import WEIGHTS as TRACKERS
 from benchmarks.tracking import photo_clips
 from feint.core.io.images import write_png

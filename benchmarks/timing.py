@@ -11,9 +11,11 @@ from typing import TypeVar
 import torch
 from tabulate import tabulate
 
+from benchmarks.files import require_files
+from feint.core.errors import InputError
+
 T = TypeVar("T")
 LOG_VARIABLE = "FEINT_BENCHMARK_LOG"
-SHARED = Path(os.environ.get("FEINT_SHARED", "../shared"))
 
 
 def timed(run: Callable[[], T], repeats: int = 1) -> tuple[float, T]:
@@ -40,4 +42,8 @@ def run_sections(*sections: Callable[[], Iterable[dict[str, object]]]) -> None:
     for section in sections:
         if section.__name__ in sys.argv[1:] or not sys.argv[1:]:
             print(f"\n{section.__name__}", flush=True)
-            show(list(section()))
+            try:
+                show(list(section()))
+            except (FileNotFoundError, InputError):
+                require_files()
+                raise

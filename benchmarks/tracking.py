@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 import feint
-from benchmarks.timing import SHARED, show
+from benchmarks.files import SHARED
+from benchmarks.timing import show
 from feint.core.io.images import SUFFIXES, open_image
 from feint.core.summary import Result
 from feint.tracking.demo import write_clip

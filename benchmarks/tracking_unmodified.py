@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import feint
-from benchmarks.timing import SHARED, show
+from benchmarks.files import SHARED
+from benchmarks.timing import show
 from benchmarks.tracking import OTB, row
 from feint.core.onnx.graph import load_onnx
 

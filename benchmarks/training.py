@@ -19,7 +19,8 @@ import torch
 from torch import Tensor, nn
 
 import feint
-from benchmarks.timing import SHARED, show, timed
+from benchmarks.files import SHARED
+from benchmarks.timing import show, timed
 from feint.classification.data.layouts import open_images
 from feint.core.io.weights import read_weights
 from feint.core.specs import DataSpec, ModelSpec

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import feint
+from benchmarks.files import SHARED
 from benchmarks.robust_models import CIFAR_STATISTICS, published
-from benchmarks.timing import SHARED
 
 FOLDER = Path(tempfile.gettempdir(), "feint-benchmark-zoo")
 TEST_IMAGES = 500

@@ -6,6 +6,7 @@ import sqlite3
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -72,6 +73,14 @@ def test_a_lost_process_loses_no_shard(tmp_path, monkeypatch):
     assert len(list((tmp_path / "log").iterdir())) == 3
 
 
+def test_a_model_with_a_thread_pool_does_not_hang(tmp_path, monkeypatch):
+    monkeypatch.setattr("feint.runs.processes.LONGEST_WAIT", 0.2)
+    with ThreadPoolExecutor(1) as pool:
+        model = logged(toys.convnet(), tmp_path / "log", lambda images: pool.submit(len, images).result())
+        assert len(evaluate(model, tmp_path / "run")) == 80
+    assert len(list((tmp_path / "log").iterdir())) == 3
+
+
 def test_an_error_comes_with_its_own_type(tmp_path):
     images, labels = toys.labelled(toys.convnet(), 50)
     images[25] = 0
@@ -82,6 +91,12 @@ def test_an_error_comes_with_its_own_type(tmp_path):
 
     with pytest.raises(InputError, match="a black image"):
         evaluate(logged(toys.convnet(), tmp_path / "log", refuse), tmp_path / "run", (images, labels))
+
+
+def test_a_users_defence_stays_in_the_callers_process(tmp_path):
+    model = logged(toys.convnet(), tmp_path / "log")
+    evaluate(model, tmp_path / "run", defence=lambda images: images * 0.99)
+    assert len(list((tmp_path / "log").iterdir())) == 1
 
 
 def test_a_dataset_or_a_model_without_gradients_stays_in_the_callers_process(tmp_path):
@@ -115,7 +130,8 @@ def test_killing_the_caller_ends_its_processes(tmp_path):
     script = (
         "import sys, time, filelock; from feint.runs.processes import side_by_side\n"
         "with filelock.FileLock(sys.argv[1]):\n"
-        "    list(side_by_side(lambda *_: (print(flush=True), time.sleep(60)), range(2), 2, int))"
+        "    work = lambda *_: (print(flush=True), [0 for _ in range(10**10) if 0])\n"
+        "    list(side_by_side(work, range(2), 2, int))"
     )
     with subprocess.Popen(
         [sys.executable, "-c", script, tmp_path / "lock"], stdout=subprocess.PIPE

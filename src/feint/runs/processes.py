@@ -9,6 +9,7 @@ import pickle
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Generator, Iterable
 from contextlib import ExitStack, suppress
@@ -26,6 +27,7 @@ Tick = Callable[[float], None]
 
 THREAD_SCALING = 0.6  # n operator threads are roughly n^0.6 times as fast as one
 PROCESS_BYTES = 400 * 2**20  # beside its activations
+LONGEST_WAIT = 2  # seconds
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
@@ -102,7 +104,7 @@ def _serve(work: Callable[[Any, Tick], Any], pipe: Connection, ticks: Any, slot:
     torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__  # the progress bar's lock may have been held
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    threading.Thread(target=_watch, daemon=True).start()
     try:
         while True:
             # Plain pickling: a Connection's own would pass tensors as shared memory, which containers lack.
@@ -113,8 +115,13 @@ def _serve(work: Callable[[Any, Tick], Any], pipe: Connection, ticks: Any, slot:
         os._exit(1)
 
 
-def _end_with_parent() -> None:
-    """Left behind, this process would keep the run folder locked."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
+def _watch() -> None:
+    """End this process with its parent, whose run folder it keeps locked, or once it only waits.
+
+    Threads do not survive a fork, so a model would wait for its own thread pool for ever.
+    """
+    parent, used = multiprocessing.parent_process(), 0.0
+    assert parent
+    while not wait([parent.sentinel], LONGEST_WAIT) and time.process_time() > used + 0.005:
+        used = time.process_time()
     os._exit(1)
