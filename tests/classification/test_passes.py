@@ -34,7 +34,7 @@ def test_a_search_in_float32_is_the_clean_pass_and_the_verdict(attack, monkeypat
     labels[::4] = (labels[::4] + 1) % 5
     options = {"eps": 0.2 if attack == "auto" else 3 / 255, "precision": "fp32"}
     expected = feint.evaluate(toys.convnet(), (images, labels), attack, **options)
-    monkeypatch.setattr(running, "WORTH_REMEMBERING", 0)
+    monkeypatch.setattr(running, "COSTLY_PASS", 0)
     model, seen = toys.convnet(), Counter()
     model.register_forward_pre_hook(
         lambda _, x: seen.update(each.detach().numpy().tobytes() for each in x[0])

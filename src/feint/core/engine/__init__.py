@@ -73,10 +73,10 @@ class Engine(ModelRunner):
         """Read the objective for a search that compares scores, whose differences rounding would drown."""
         if self.random:
             return self.probe(inputs, objective, differentiate=False)
-        view = self._view(_surrogates=(), _search_call=None)
-        quicker = self._shared.replays or not view._unmodified
+        view = self._view(_surrogates=(), _search_call=None, _known=None)  # no query comes twice
+        quicker = self._shared.replays or (self._costly and not view._unmodified)
         if self._plan == "fp32" or view.rounds or not (verify and quicker and self._separable):
-            return self.judge(inputs, objective)
+            return view.judge(inputs, objective)
         return view.probe(inputs, objective, differentiate=False, verify=True)
 
     def _probe_once(self, inputs: Tensor, objective: Objective, differentiate: bool, verify: bool) -> Reading:

@@ -24,7 +24,7 @@ Surrogate = Callable[[Network], Network]
 
 FRESH_PASSES = 20  # passes averaged into each verdict on a random model
 UNTUNED_BATCH = 16
-WORTH_REMEMBERING = 2e7  # multiplications in a pass
+COSTLY_PASS = 2e7  # multiplications; in a smaller pass, hashing an input or swapping an operator shows
 
 
 @runtime_checkable
@@ -114,9 +114,12 @@ class ModelRunner:
 
     def remembering(self) -> Self:
         """A view that runs the unmodified model once on each input, if a pass costs more than a look-up."""
-        shared = self._shared
-        costly = shared.diagnosis.multiplications >= WORTH_REMEMBERING or self.network is not self.model
-        return self._view(_known=KnownOutputs()) if self._separable and costly and shared.on_cpu else self
+        pays = self._shared.on_cpu and (self._costly or self.network is not self.model)
+        return self._view(_known=KnownOutputs()) if self._separable and pays else self
+
+    @property
+    def _costly(self) -> bool:
+        return self._shared.diagnosis.multiplications >= COSTLY_PASS
 
     def _view(self, **changes: Any) -> Self:
         view = copy.copy(self)
