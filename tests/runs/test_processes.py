@@ -124,6 +124,7 @@ def test_memory_and_the_number_of_jobs_bound_the_processes(monkeypatch):
     monkeypatch.setattr("feint.runs.processes._memory", lambda: 32 * 2**30)
     counts = [process_count(*each) for each in [(100, 0), (9, 0), (3, 0), (100, 2**30), (100, 2**32)]]
     assert counts == [16, 9, 1, 6, 1]
+    assert [process_count(jobs, 0, large_batches=True) for jobs in (100, 9)] == [16, 1]
 
 
 def test_killing_the_caller_ends_its_processes(tmp_path):

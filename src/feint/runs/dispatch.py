@@ -81,7 +81,11 @@ def _processes(workers: Sequence[Worker], items: Sequence[WorkItem]) -> int:
             with seeded("admission"):
                 engine.admit(worker.task.sample(engine.model, data, worker.device))
         # What has no gradient is not all torch, and may not survive a fork.
-        count = 1 if engine.fault else min(count, process_count(len(items), engine.batch_bytes))
+        count = (
+            1
+            if engine.fault
+            else min(count, process_count(len(items), engine.batch_bytes, engine.large_batches))
+        )
     return count
 
 

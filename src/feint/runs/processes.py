@@ -25,13 +25,14 @@ A = TypeVar("A")
 T = TypeVar("T")
 Tick = Callable[[float], None]
 
-THREAD_SCALING = 0.6  # n operator threads are roughly n^0.6 times as fast as one
+THREAD_SCALING = {False: 0.6, True: 0.85}  # n operator threads are n^this times as fast, by `large_batches`
+LOST_CORES = 0.3  # to starting the processes and to waiting for the last
 PROCESS_BYTES = 400 * 2**20  # beside its activations
 LONGEST_WAIT = 2  # seconds
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
-def process_count(jobs: int, activation_bytes: int) -> int:
+def process_count(jobs: int, activation_bytes: int, large_batches: bool = False) -> int:
     """How many processes should share the jobs; 1 where operator threads do as well."""
     cores = torch.get_num_threads()
     # Forking is unsafe on macOS, and autograd refuses it once it has started threads for a GPU.
@@ -40,7 +41,7 @@ def process_count(jobs: int, activation_bytes: int) -> int:
     if multiprocessing.current_process().daemon:  # such as a DataLoader's worker, which may have no children
         return 1
     count = min(cores, jobs, _memory() // 2 // (PROCESS_BYTES + 2 * activation_bytes))
-    return count if count > cores**THREAD_SCALING else 1
+    return count if count - LOST_CORES > cores ** THREAD_SCALING[large_batches] else 1
 
 
 def _memory() -> int:

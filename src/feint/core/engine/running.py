@@ -191,6 +191,12 @@ class ModelRunner:
         """The activations that one thread of a CPU holds."""
         return batch_bytes(self._shared.diagnosis)
 
+    @property
+    def large_batches(self) -> bool:
+        """Whether each operator has enough to do for several threads."""
+        sample = self._shared.sample
+        return bool(sample and sample.batched and self._shared.diagnosis.multiplications >= 10 * COSTLY_PASS)
+
     def search_pass(self, inputs: Tensor) -> Any:
         """One differentiable pass on the fast path, neither batched nor counted."""
 
