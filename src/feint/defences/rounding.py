@@ -2,11 +2,12 @@
 
 from typing import Annotated
 
+from PIL import Image
 from pydantic import Field
 from torch import Tensor
 
 from feint.core.errors import InputError
-from feint.core.io.images import as_jpeg, through_pillow
+from feint.core.io.images import as_jpeg
 from feint.core.task import Defence
 from feint.core.threats import LEVELS
 from feint.defences.filters import blurred
@@ -21,8 +22,10 @@ class Jpeg(Defence):
     def transform(self, images: Tensor) -> Tensor:
         if images.shape[1] not in (1, 3):
             raise InputError(f"the jpeg defence needs grey or RGB images, not {images.shape[1]} channels")
-        levels = (images * LEVELS).round_().clamp_(0, LEVELS).byte().contiguous()
-        return through_pillow(levels, lambda image: as_jpeg(image, self.quality)).to(images).div_(LEVELS)
+        levels = (images * LEVELS).round_().clamp_(0, LEVELS).byte().permute(0, 2, 3, 1).contiguous().cpu()
+        for pixels in levels.squeeze(3).numpy():
+            pixels[:] = as_jpeg(Image.fromarray(pixels), self.quality)
+        return levels.permute(0, 3, 1, 2).contiguous().to(images).div_(LEVELS)
 
     def stand_in(self, images: Tensor) -> Tensor:
         # JPEG keeps colour far more coarsely than brightness: budget spent on fine colour is wasted.
