@@ -86,7 +86,7 @@ def universal_patch() -> Rows:
         write_png(theirs := Path(folder, "art.png"), torch.from_numpy(patch))
         yield {"patch": "grey", "held-out accuracy": accuracy(theirs, grey=True)}
         yield {"patch": "ART", "held-out accuracy": accuracy(theirs), "seconds": seconds}
-        for epochs in (2, 7):
+        for epochs in (1, 2, 7):
             out, recipe = Path(folder, str(epochs)), {"eps": PATCH_AREA, "epochs": epochs, "holdout": 0.1}
             own, _ = timed(
                 lambda out=out, recipe=recipe: feint.train(
