@@ -348,9 +348,13 @@ class Task(ABC):
     def sample(self, model: Any, data: Any, device: torch.device) -> Sample:
         """The data's first inputs, on which the model is admitted and later recognised."""
 
+    def admit(self, engine: Engine, data: Any, device: torch.device) -> None:
+        """Once, and on the same sample whichever shard comes first."""
+        if engine.plan is None:
+            engine.admit(self.sample(engine.model, data, device))
+
     def evaluation(self, shard: Shard) -> ShardEvaluation:
-        if shard.engine.plan is None:  # the same sample, whichever shard comes first
-            shard.engine.admit(self.sample(shard.model, shard.data, shard.device))
+        self.admit(shard.engine, shard.data, shard.device)
         return self.evaluator(shard)
 
     def problems(self, shard: Shard, attack: Any, threat: Threat) -> Iterator[Problem]:

@@ -77,9 +77,8 @@ def _processes(workers: Sequence[Worker], items: Sequence[WorkItem]) -> int:
         ):
             return 1
         engine = worker.engine(job.victim, job.data)
-        if engine.plan is None:
-            with seeded("admission"):
-                engine.admit(worker.task.sample(engine.model, data, worker.device))
+        with seeded("admission"):
+            worker.task.admit(engine, data, worker.device)
         # What has no gradient is not all torch, and may not survive a fork.
         count = (
             1
