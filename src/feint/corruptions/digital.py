@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from feint.core.attacks.transform import Scene
-from feint.core.io.images import as_jpeg, through_pillow
+from feint.core.io.images import as_jpeg
 from feint.core.randomness import Dice
 from feint.core.threats import LEVELS
 from feint.corruptions.base import CORRUPTIONS, Corruption
@@ -71,7 +71,11 @@ def _smooth_noise(dice: Dice, sides: Sequence[int], deviation: float) -> Tensor:
 def _by_pillow(images: Tensor, change: Callable[[Image.Image], Image.Image]) -> Tensor:
     if images.shape[1] not in (1, 3):
         return _by_pillow(images.flatten(0, 1)[:, None], change).view_as(images)
-    return through_pillow(images.mul_(LEVELS).add_(0.5).int().byte(), change).to(images).div_(LEVELS)
+    planes = images.mul_(LEVELS).add_(0.5).int().byte().cpu().numpy()
+    for image in planes:  # Pillow interleaves colours far sooner than torch does
+        merged = Image.merge("RGB" if len(image) == 3 else "L", list(map(Image.fromarray, image)))
+        image[:] = change(merged).split()
+    return torch.from_numpy(planes).to(images).div_(LEVELS)
 
 
 @CORRUPTIONS.add

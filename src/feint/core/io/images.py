@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -102,15 +102,6 @@ def read_image(path: Path) -> Tensor:
 def to_image(pixels: Tensor) -> Image.Image:
     levels = (pixels.detach().float().clamp(0, 1) * LEVELS).round().byte()
     return Image.fromarray(levels.permute(1, 2, 0).squeeze(2).cpu().numpy())
-
-
-def through_pillow(levels: Tensor, change: Callable[[Image.Image], Image.Image]) -> Tensor:
-    """Grey or RGB bytes, (B, C, H, W), with each image changed. On the CPU they are overwritten."""
-    planes = levels.cpu().numpy()
-    for image in planes:  # Pillow interleaves colours far sooner than torch does
-        merged = Image.merge("RGB" if len(image) == 3 else "L", list(map(Image.fromarray, image)))
-        image[:] = change(merged).split()
-    return torch.from_numpy(planes)
 
 
 def as_jpeg(image: Image.Image, quality: int) -> Image.Image:
